@@ -1,0 +1,25 @@
+package offload
+
+import "golang.org/x/sys/cpu"
+
+const (
+	vectorBlock = 64
+	// Below minVectorLen, gathering the lanes costs more than the vectors save.
+	minVectorLen = 128
+	// Up to maxVectorLen, no 32-bit lane can overflow.
+	maxVectorLen = 1 << 18
+)
+
+func sumLittleEndian(b []byte, sum uint64) uint64 {
+	for len(b) >= minVectorLen && cpu.X86.HasAVX2 {
+		n := min(len(b), maxVectorLen) &^ (vectorBlock - 1)
+		sum += sumAVX2(b[:n])
+		b = b[n:]
+	}
+	return sumWords(b, sum)
+}
+
+// sumAVX2 adds the little-endian words of one or more whole blocks.
+//
+//go:noescape
+func sumAVX2(b []byte) uint64
