@@ -1,0 +1,62 @@
+SHELL := /bin/bash
+
+# Tools live outside the checkout, so that a fresh clone need not build them again.
+export IB_CNI_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ib-cni
+# scripts/setup puts a Go there if the machine's cannot fetch the one that go.mod names.
+export PATH := $(IB_CNI_CACHE)/go/bin:$(PATH):/usr/sbin:/sbin
+export GOTOOLCHAIN := auto
+
+LINTER_VERSION := v2.15.0
+LINTER := $(IB_CNI_CACHE)/golangci-lint-$(LINTER_VERSION)/golangci-lint
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+SYSTEM_PACKAGES = $(sort $(dir $(shell grep -rlE '^//go:build system' --include='*_test.go' ./cmd ./pkg ./test)))
+
+# The suites would starve each other, and apt takes one caller at a time.
+.NOTPARALLEL:
+.PHONY: build plugins lint test test-unit test-system test-verbs test-opensm bench demo clean help
+
+build: setup-build ## Build bin/ib-cni, bin/ib-agent and bin/ib-fabric
+	CGO_ENABLED=0 go build -trimpath -ldflags='-s -w' -o bin/ ./cmd/ib-cni
+	CGO_ENABLED=1 go build -o bin/ ./cmd/ib-agent ./cmd/ib-fabric
+
+plugins: setup-build ## Build the reference plugins and cnitool into .cache/plugins
+	CGO_ENABLED=0 go build -ldflags='-s -w' -o .cache/plugins/ tool
+
+lint: setup-build $(LINTER) ## Run golangci-lint and go vet on all code
+	$(LINTER) run --allow-parallel-runners ./...
+	go vet -tags system,verbs,opensm ./...
+
+test: test-unit test-system test-verbs test-opensm ## Run every test
+
+test-unit: setup-unit ## Test the packages, without root
+	go test -race ./...
+
+test-system: setup-system build plugins ## Test the binaries in namespaces, on the software fabric
+	go test -exec '$(SUDO)' -tags system -count=1 -p=1 -timeout=20m $(SYSTEM_PACKAGES)
+
+test-verbs: setup-verbs build plugins ## Test libibverbs on Soft-RoCE, in QEMU
+	scripts/guest-kernel
+	go test -tags verbs -count=1 -timeout=30m ./test/verbs
+
+test-opensm: setup-opensm build ## Test against OpenSM on a simulated subnet
+	go test -tags opensm -count=1 ./test/opensm
+
+bench: setup-bench build plugins ## Compare with the alternatives; BENCH=-help lists the options
+	go run -exec '$(SUDO)' ./test/bench $(BENCH)
+
+demo: setup-demo build plugins ## Show two nodes with pods on the software fabric
+	@go run -exec '$(SUDO)' ./test/demo
+
+clean: ## Remove what was built in the checkout
+	rm -rf bin .cache
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
+
+setup-%:
+	@scripts/setup $*
+
+# The linter cannot read code that is newer than the Go it was built with.
+$(LINTER):
+	GOBIN=$(@D) GOTOOLCHAIN=$$(go env GOVERSION)+auto \
+		go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINTER_VERSION)
