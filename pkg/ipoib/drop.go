@@ -1,0 +1,56 @@
+package ipoib
+
+// A dropReason says why a packet went no further.
+type dropReason uint8
+
+const (
+	dropUplinkOverflow dropReason = iota
+	dropNoBuffer
+	dropMalformedFromPod
+	dropNotIP
+	dropRateLimit
+	dropTableFull
+	dropNoNeighbour
+	dropNoPath
+	dropNoGroup
+	dropHoldFull
+	dropTooBig
+	dropSendStalled
+	dropSendFailed
+
+	dropReceiveFailed
+	dropMalformedFromFabric
+	dropUnknownType
+	dropOwnMulticast
+	dropNotOurs
+	dropWorkerBehind
+	dropUplinkRefused
+
+	dropReasons
+)
+
+var dropNames = [dropReasons]string{
+	dropUplinkOverflow:   "uplink_overflow",
+	dropNoBuffer:         "no_buffer",
+	dropMalformedFromPod: "malformed_from_pod",
+	dropNotIP:            "not_ip",
+	dropRateLimit:        "pod_rate_limit",
+	dropTableFull:        "table_full",
+	dropNoNeighbour:      "no_neighbour",
+	dropNoPath:           "no_path",
+	dropNoGroup:          "no_group",
+	dropHoldFull:         "hold_queue_full",
+	dropTooBig:           "too_big",
+	dropSendStalled:      "send_queue_stalled",
+	dropSendFailed:       "send_failed",
+
+	dropReceiveFailed:       "receive_failed",
+	dropMalformedFromFabric: "malformed_from_fabric",
+	dropUnknownType:         "unknown_ethertype",
+	dropOwnMulticast:        "own_multicast",
+	dropNotOurs:             "no_such_pod",
+	dropWorkerBehind:        "worker_behind",
+	dropUplinkRefused:       "uplink_refused",
+}
+
+func (l *lane) drop(reason dropReason) { l.drops[reason]++ }

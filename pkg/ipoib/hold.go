@@ -1,0 +1,68 @@
+package ipoib
+
+import "slices"
+
+// heldOverhead makes a queue of tiny packets fill up too.
+const heldOverhead = 256
+
+// A holdQueue keeps packets until the way is clear. They are copied to the heap,
+// so that waiting never takes send buffers from traffic that can move.
+type holdQueue struct {
+	packets []packet
+	bytes   int
+}
+
+func (q *holdQueue) isEmpty() bool { return len(q.packets) == 0 }
+
+func (l *lane) hold(q *holdQueue, p *packet, limit int) {
+	cost := len(p.frame) + heldOverhead
+	if q.bytes+cost > limit || l.held+cost > maxHeldPerLane || l.worker.held+cost > maxHeldPerWorker {
+		l.drop(dropHoldFull)
+		return
+	}
+	l.chargeHold(q, cost)
+	q.packets = append(q.packets, packet{frame: slices.Clone(p.frame), offload: p.offload, control: p.control})
+}
+
+func (l *lane) chargeHold(q *holdQueue, cost int) {
+	q.bytes += cost
+	l.held += cost
+	l.worker.held += cost
+}
+
+// shift passes the oldest packet to send, in a send buffer again, and removes it
+// if send takes it.
+func (l *lane) shift(q *holdQueue, send func(*packet) bool) bool {
+	p := q.packets[0]
+	if p.buffer = l.worker.Allocate(len(p.frame)); p.buffer == nil {
+		l.drop(dropNoBuffer)
+	} else {
+		defer p.buffer.Release()
+		p.frame = p.buffer.Bytes[:copy(p.buffer.Bytes, p.frame)]
+		if !send(&p) {
+			return false
+		}
+	}
+	l.chargeHold(q, -len(p.frame)-heldOverhead)
+	q.packets[0] = packet{}
+	q.packets = q.packets[1:]
+	return true
+}
+
+// replay empties the queue into send, which may hold packets anew.
+func (l *lane) replay(q *holdQueue, send func(*packet)) {
+	waiting := *q
+	*q = holdQueue{}
+	for !waiting.isEmpty() {
+		l.shift(&waiting, func(p *packet) bool {
+			send(p)
+			return true
+		})
+	}
+}
+
+func (l *lane) discard(q *holdQueue, reason dropReason) {
+	l.drops[reason] += uint64(len(q.packets))
+	l.chargeHold(q, -q.bytes)
+	q.packets = nil
+}
