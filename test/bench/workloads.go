@@ -1,0 +1,185 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net/netip"
+	"os"
+	"os/exec"
+	"strings"
+	"time"
+
+	"github.com/ib-cni/ib-cni/test/bench/load"
+	"github.com/ib-cni/ib-cni/test/lab"
+)
+
+// A metric is named by its unit.
+type metric string
+
+const (
+	gbps        metric = "Gb/s"
+	cpuPerGB    metric = "CPU s/GB"
+	medianTrip  metric = "µs median"
+	p99Trip     metric = "µs p99"
+	kpps        metric = "kpps"
+	connections metric = "conn/s"
+	addTime     metric = "ms ADD"
+	delTime     metric = "ms DEL"
+	agentCPU    metric = "% of a core"
+	cores       metric = "cores busy" // of the whole machine
+)
+
+type figures map[metric]float64
+
+// A workload is one run on a bed.
+type workload func(b *bed, duration time.Duration) (figures, error)
+
+// A family picks a pod's address.
+type family func(*lab.Pod) netip.Addr
+
+var ipv4, ipv6 family = (*lab.Pod).IPv4, (*lab.Pod).IPv6
+
+func stream(family family, iperfArgs ...string) workload {
+	return func(b *bed, duration time.Duration) (figures, error) {
+		if err := b.warmUp(family); err != nil {
+			return nil, err
+		}
+		var got lab.Throughput
+		used, err := meter(func() (err error) {
+			got, err = b.lab.Iperf(b.clients[0].Namespace, b.servers[0].Namespace, family(b.servers[0]), duration, iperfArgs...)
+			return err
+		})
+		if err == nil && got.Bytes == 0 {
+			err = errors.New("no data arrived")
+		}
+		return figures{gbps: got.BitsPerSecond / 1e9, cpuPerGB: used.cpu.Seconds() / (got.Bytes / 1e9), cores: used.cores()}, err
+	}
+}
+
+func roundTrips(interval time.Duration) workload {
+	return func(b *bed, duration time.Duration) (figures, error) {
+		got, used, err := b.runLoad(load.Echo, load.Job{Program: load.RoundTrips, Duration: duration, Interval: interval})
+		return figures{medianTrip: got.Median.Seconds() * 1e6, p99Trip: got.P99.Seconds() * 1e6, cores: used.cores()}, err
+	}
+}
+
+func connectionRate(b *bed, duration time.Duration) (figures, error) {
+	got, used, err := b.runLoad(load.Echo, load.Job{Program: load.Connections, Duration: duration})
+	return figures{connections: got.PerSecond, cores: used.cores()}, err
+}
+
+func packetRate(size int) workload {
+	return func(b *bed, duration time.Duration) (figures, error) {
+		got, used, err := b.runLoad(load.Sink, load.Job{Program: load.Flood, Duration: duration, Size: size})
+		return figures{kpps: got.PerSecond / 1e3, cores: used.cores()}, err
+	}
+}
+
+func besideBulk(work workload) workload {
+	return func(b *bed, duration time.Duration) (_ figures, err error) {
+		from, to := b.clients[1], b.servers[1]
+		server, cmd, err := b.lab.ServeIperf(context.Background(), from.Namespace, to.Namespace, to.IPv4(), "--time=0", "--forceflush")
+		if err != nil {
+			return nil, err
+		}
+		client, err := b.lab.Start("bulk stream", cmd)
+		if err != nil {
+			return nil, err
+		}
+		defer func() { err = errors.Join(err, client.Kill(), server.Kill()) }()
+		if err := client.AwaitLog("connected to"); err != nil {
+			return nil, err
+		}
+		return work(b, duration)
+	}
+}
+
+// addAndDelete times the plugins' whole processes, as a runtime sees them.
+func addAndDelete(b *bed, duration time.Duration) (figures, error) {
+	pod, err := b.nodes[0].NewPod("passing")
+	if err != nil {
+		return nil, err
+	}
+	attachment, err := pod.Prepare("eth0", b.config)
+	if err != nil {
+		return nil, err
+	}
+	times := map[metric][]float64{}
+	timed := func(m metric, verb func() error) error {
+		start := time.Now()
+		err := verb()
+		times[m] = append(times[m], time.Since(start).Seconds()*1e3)
+		return err
+	}
+	for start := time.Now(); time.Since(start) < duration; {
+		if err := errors.Join(timed(addTime, attachment.Add), timed(delTime, attachment.Del)); err != nil {
+			return nil, err
+		}
+		// Work that a plugin leaves for after its answer is not the next pod's to pay for.
+		time.Sleep(50 * time.Millisecond)
+	}
+	return figures{addTime: median(times[addTime]), delTime: median(times[delTime])}, pod.Delete()
+}
+
+func idle(b *bed, duration time.Duration) (figures, error) {
+	agent := b.nodes[0].Agent.PID()
+	before, err := processCPU(agent)
+	if err != nil {
+		return nil, err
+	}
+	time.Sleep(duration)
+	after, err := processCPU(agent)
+	return figures{agentCPU: 100 * (after - before).Seconds() / duration.Seconds()}, err
+}
+
+// runLoad runs job in the first client, against a server program in the first server.
+func (b *bed) runLoad(serverProgram load.Program, job load.Job) (result load.Result, used usage, err error) {
+	if err := b.warmUp(ipv4); err != nil {
+		return result, used, err
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), job.Duration+lab.Patience)
+	defer cancel()
+	job.Server = netip.AddrPortFrom(b.servers[0].IPv4(), b.lab.NextPort())
+	client, err := loadCommand(ctx, b.clients[0], job)
+	if err != nil {
+		return result, used, err
+	}
+	job.Program = serverProgram
+	cmd, err := loadCommand(ctx, b.servers[0], job)
+	if err != nil {
+		return result, used, err
+	}
+	server, err := b.lab.Start(string(serverProgram), cmd)
+	if err != nil {
+		return result, used, err
+	}
+	if err := server.AwaitLog(load.Ready); err != nil {
+		return result, used, err
+	}
+	var text string
+	used, err = meter(func() (err error) {
+		text, err = lab.Output(client)
+		return err
+	})
+	if err == nil && serverProgram == load.Sink {
+		err = server.Wait()
+		text = strings.TrimPrefix(server.Log(), load.Ready)
+	}
+	if err != nil {
+		return result, used, err
+	}
+	err = json.Unmarshal([]byte(text), &result)
+	return result, used, err
+}
+
+func loadCommand(ctx context.Context, pod *lab.Pod, job load.Job) (*exec.Cmd, error) {
+	text, err := json.Marshal(job)
+	if err != nil {
+		return nil, err
+	}
+	// The lab's first process is this program.
+	cmd := pod.CommandContext(ctx, "/proc/1/exe", loadArg, string(text))
+	cmd.Env = append(os.Environ(), load.Env...)
+	return cmd, nil
+}
