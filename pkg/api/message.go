@@ -23,6 +23,7 @@ const (
 	DefaultRunDir = "/run/ib-cni"
 	SocketName    = "agent.sock"
 	DefaultSocket = DefaultRunDir + "/" + SocketName
+	MaxSocketLen  = 107 // what sockaddr_un holds
 )
 
 // A Verb is what a request asks for.
@@ -82,14 +83,14 @@ type Request struct {
 	Version int      `json:"version"`
 	Verb    Verb     `json:"verb"`
 	Key     Key      `json:"key,omitzero"`
-	Network *Network `json:"network,omitempty"` // ADD, CHECK and STATUS
+	Network *Network `json:"network,omitempty"` // ADD and STATUS
 
 	Pod Pod    `json:"pod,omitzero"`
 	MAC string `json:"mac,omitempty"`
 	// Addresses are those that the pod asks for or a delegate chose (ADD), or those
 	// that it should have (CHECK).
 	Addresses []Address `json:"addresses,omitempty"`
-	Routes    []Route   `json:"routes,omitempty"` // the delegate's
+	Routes    []Route   `json:"routes,omitempty"` // the delegate's (ADD), or those of the result (CHECK)
 
 	Keep []ID `json:"keep,omitempty"` // GC
 }

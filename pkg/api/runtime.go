@@ -99,12 +99,15 @@ func parseWishedAddresses(texts []string) (addresses []Address, err error) {
 	return addresses, nil
 }
 
-// PrevResult returns the result of the chain so far, or nil.
-func (c *Config) PrevResult() json.RawMessage {
+// PrevResult decodes the result of the chain so far, if there is one.
+func (c *Config) PrevResult(into any) error {
 	if !c.fields.has("prevResult") {
 		return nil
 	}
-	return c.fields["prevResult"]
+	if err := json.Unmarshal(c.fields["prevResult"], into); err != nil {
+		return Errorf(types.ErrDecodingFailure, `read "prevResult": %v`, err)
+	}
+	return nil
 }
 
 // ValidAttachments returns what GC must keep. libcni sends no list when there is

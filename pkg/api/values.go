@@ -58,10 +58,9 @@ func readLink(value json.RawMessage) error {
 }
 
 func (c *Config) readSocket(value json.RawMessage) error {
-	const maxLen = len(unix.RawSockaddrUnix{}.Path) - 1
 	path := unquote(value)
-	if !filepath.IsAbs(path) || len(path) > maxLen || strings.ContainsRune(path, 0) {
-		return fmt.Errorf("write an absolute path of at most %d bytes", maxLen)
+	if !filepath.IsAbs(path) || len(path) > MaxSocketLen || strings.ContainsRune(path, 0) {
+		return fmt.Errorf("write an absolute path of at most %d bytes", MaxSocketLen)
 	}
 	c.Socket = path
 	return nil

@@ -114,11 +114,14 @@ func (p *Pool) exclusion(addr netip.Addr) (netip.Prefix, bool) {
 	return netip.Prefix{}, false
 }
 
-func (p *Pool) rest(addr netip.Addr) {
+func (p *Pool) rest(addr netip.Addr, used bool) {
 	if _, ours := p.Find(addr); !ours {
 		return
 	}
 	p.resting.push(addr)
+	if !used {
+		p.resting.order.MoveToFront(p.resting.places[addr])
+	}
 	if p.resting.order.Len() > maxResting {
 		oldest, _ := p.resting.oldest()
 		p.resting.remove(oldest)

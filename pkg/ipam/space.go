@@ -41,13 +41,18 @@ func (s *Space) Reserve(addr netip.Addr) error {
 
 // Release frees an address. Pools give it out again only after all others, since
 // the neighbours of its last holder remember it for a while.
-func (s *Space) Release(addr netip.Addr) {
+func (s *Space) Release(addr netip.Addr) { s.free(addr, true) }
+
+// Return frees an address that nobody used. It goes ahead of those released.
+func (s *Space) Return(addr netip.Addr) { s.free(addr, false) }
+
+func (s *Space) free(addr netip.Addr, used bool) {
 	if !s.isTaken(addr) {
 		return
 	}
 	delete(s.taken, addr)
 	for _, pool := range s.pools {
-		pool.rest(addr)
+		pool.rest(addr, used)
 	}
 }
 
@@ -56,11 +61,6 @@ func (s *Space) NewPool(exclude []netip.Prefix) *Pool {
 	pool := &Pool{space: s, exclude: slices.Clone(exclude)}
 	s.pools = append(s.pools, pool)
 	return pool
-}
-
-// RemovePool forgets a pool. What it gave out stays taken.
-func (s *Space) RemovePool(pool *Pool) {
-	s.pools = slices.DeleteFunc(s.pools, func(other *Pool) bool { return other == pool })
 }
 
 func (s *Space) isTaken(addr netip.Addr) bool {

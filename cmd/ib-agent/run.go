@@ -1,0 +1,121 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os/signal"
+	"path/filepath"
+	"slices"
+
+	"github.com/sirupsen/logrus"
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+
+	"github.com/ib-cni/ib-cni/pkg/agent"
+	"github.com/ib-cni/ib-cni/pkg/hermon"
+	"github.com/ib-cni/ib-cni/pkg/hermon/rdmacore"
+	"github.com/ib-cni/ib-cni/pkg/hermon/soft"
+	"github.com/ib-cni/ib-cni/pkg/ib"
+)
+
+const maxWorkers = 64
+
+type runFlags struct {
+	fabric, logLevel, logFormat string
+	guids                       []string
+	workers                     int
+	waitForCard                 bool
+}
+
+func runCommand(runDir *string) *cobra.Command {
+	var f runFlags
+	command := &cobra.Command{
+		Use:   "run",
+		Short: "Serve the CNI plugin and carry pods' traffic, in the foreground",
+		Long: `Serve the CNI plugin and carry pods' traffic, in the foreground.
+
+On SIGTERM or SIGINT, pods keep their links and addresses for the next agent.`,
+		Example: `  ib-agent run
+  ib-agent run --fabric /run/ib-fabric --guid 0x100001`,
+		Args: cobra.NoArgs,
+		RunE: func(command *cobra.Command, _ []string) error {
+			config, err := f.config(*runDir)
+			if err != nil {
+				return err
+			}
+			ctx, stop := signal.NotifyContext(command.Context(), unix.SIGTERM, unix.SIGINT)
+			defer stop()
+			running, err := agent.Start(config)
+			if err != nil {
+				return err
+			}
+			<-ctx.Done()
+			stop() // a second signal ends the process at once
+			return running.Close()
+		},
+	}
+	flags := command.Flags()
+	flags.StringVar(&f.fabric, "fabric", "", "use the software fabric in this directory, and not the machine's cards")
+	flags.StringArrayVar(&f.guids, "guid", nil, "GUID of a software port, such as 0x100001; repeat it for several rails")
+	flags.IntVar(&f.workers, "workers", 0, "packet workers per port (default: by the number of CPUs)")
+	flags.BoolVar(&f.waitForCard, "wait-for-card", false, "idle on a node without a card, and do not fail")
+	flags.StringVar(&f.logLevel, "log-level", "info", "debug, info, warn or error")
+	flags.StringVar(&f.logFormat, "log-format", "text", "text or json")
+	command.MarkFlagsRequiredTogether("fabric", "guid")
+	return command
+}
+
+func (f runFlags) config(runDir string) (config agent.Config, err error) {
+	if f.workers < 0 || f.workers > maxWorkers {
+		return config, fmt.Errorf("--workers %d: write a number from 1 to %d", f.workers, maxWorkers)
+	}
+	if runDir == "" {
+		return config, errors.New("--run-dir is empty: name a directory, or leave the flag out")
+	}
+	config = agent.Config{Workers: f.workers, WaitForCard: f.waitForCard}
+	if config.RunDir, err = filepath.Abs(runDir); err != nil {
+		return config, err
+	}
+	if config.Log, err = f.logger(); err != nil {
+		return config, err
+	}
+	config.Provider, err = f.provider()
+	return config, err
+}
+
+func (f runFlags) provider() (hermon.Provider, error) {
+	if len(f.guids) == 0 {
+		return rdmacore.New(), nil
+	}
+	var guids []ib.GUID
+	for _, text := range f.guids {
+		guid, err := ib.ParseGUID(text)
+		if err != nil {
+			return nil, fmt.Errorf("--guid: %w", err)
+		}
+		if slices.Contains(guids, guid) {
+			return nil, fmt.Errorf("--guid %s is given twice: each port needs its own", text)
+		}
+		guids = append(guids, guid)
+	}
+	return soft.New(f.fabric, guids...), nil
+}
+
+func (f runFlags) logger() (*logrus.Logger, error) {
+	log := logrus.New()
+	level, err := logrus.ParseLevel(f.logLevel)
+	if err != nil {
+		return nil, fmt.Errorf("--log-level %q: write debug, info, warn or error", f.logLevel)
+	}
+	log.SetLevel(level)
+	const withMilliseconds = "2006-01-02T15:04:05.000Z07:00"
+	switch f.logFormat {
+	case "text":
+		log.SetFormatter(&logrus.TextFormatter{FullTimestamp: true, TimestampFormat: withMilliseconds})
+	case "json":
+		log.SetFormatter(&logrus.JSONFormatter{TimestampFormat: withMilliseconds})
+	default:
+		return nil, fmt.Errorf("--log-format %q: write text or json", f.logFormat)
+	}
+	return log, nil
+}

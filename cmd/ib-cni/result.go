@@ -1,0 +1,77 @@
+package main
+
+import (
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/types"
+	current "github.com/containernetworking/cni/pkg/types/100"
+
+	"github.com/ib-cni/ib-cni/pkg/api"
+)
+
+// previousResult returns the result of the chain so far, which may be empty. Every
+// version that we speak decodes as the current one.
+func previousResult(config *api.Config) (*current.Result, error) {
+	result := new(current.Result)
+	if err := config.PrevResult(result); err != nil {
+		return nil, err
+	}
+	if slices.Contains(result.Interfaces, nil) || slices.Contains(result.IPs, nil) || slices.Contains(result.Routes, nil) {
+		return nil, api.Errorf(types.ErrDecodingFailure, `"prevResult" has a null entry`)
+	}
+	result.CNIVersion = current.ImplementedSpecVersion
+	return result, nil
+}
+
+// extend adds an attachment to a result.
+func extend(result *current.Result, made *api.Attachment, sandbox string, dns types.DNS) {
+	if host := made.Host; host != nil {
+		result.Interfaces = append(result.Interfaces, &current.Interface{Name: host.Name, Mac: host.MAC, Mtu: host.MTU})
+	}
+	pod, index := made.Interface, len(result.Interfaces)
+	result.Interfaces = append(result.Interfaces, &current.Interface{Name: pod.Name, Mac: pod.MAC, Mtu: pod.MTU, Sandbox: sandbox})
+	for _, address := range made.Addresses {
+		result.IPs = append(result.IPs, &current.IPConfig{Interface: &index, Address: ipNet(address.Prefix), Gateway: address.Gateway.AsSlice()})
+	}
+	for _, route := range made.Routes {
+		result.Routes = append(result.Routes, &types.Route{
+			Dst: ipNet(route.Dst), GW: route.Gateway.AsSlice(),
+			MTU: route.MTU, AdvMSS: route.AdvMSS, Priority: route.Priority, Table: route.Table, Scope: route.Scope,
+		})
+	}
+	if !dns.IsEmpty() {
+		result.DNS = dns
+	}
+}
+
+func ipNet(prefix netip.Prefix) net.IPNet {
+	return net.IPNet{IP: prefix.Addr().AsSlice(), Mask: net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen())}
+}
+
+// expected returns what prevResult says of our interface, for CHECK.
+func expected(config *api.Config, args *skel.CmdArgs) (addresses []api.Address, routes []api.Route, err error) {
+	var result struct {
+		Interfaces []current.Interface
+		IPs        []struct {
+			api.Address
+			Interface *int
+		}
+		Routes []api.Route
+	}
+	if err := config.PrevResult(&result); err != nil {
+		return nil, nil, err
+	}
+	index := slices.IndexFunc(result.Interfaces, func(link current.Interface) bool { return link.Name == args.IfName && link.Sandbox != "" })
+	if index < 0 {
+		return nil, nil, api.Errorf(types.ErrInvalidNetworkConfig, `"prevResult" does not list the interface %q: CHECK needs the result of ADD`, args.IfName)
+	}
+	for _, ip := range result.IPs {
+		if ip.Interface != nil && *ip.Interface == index {
+			addresses = append(addresses, ip.Address)
+		}
+	}
+	return addresses, result.Routes, nil
+}

@@ -1,0 +1,83 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/ib-cni/ib-cni/pkg/api"
+	"github.com/ib-cni/ib-cni/pkg/partition"
+)
+
+// check answers CHECK. The request lists what the runtime believes the pod has.
+func (a *Agent) check(ctx context.Context, request *api.Request, namespace *os.File) error {
+	id := request.Key.ID()
+	unlock, err := a.attachmentLocks.lock(ctx, id)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	at := a.attachment(id)
+	if at == nil {
+		return api.Errorf(types.ErrUnknownContainer, "the container has no %q on the network %q: it was never added, or its link is gone", request.Key.IfName, request.Key.Network)
+	}
+	// Later plugins may have added addresses and taken routes away.
+	expected := at.Link
+	expected.Addresses = prefixesOf(request.Addresses)
+	expected.Routes = slices.DeleteFunc(slices.Clone(expected.Routes), func(route partition.Route) bool {
+		return !slices.ContainsFunc(request.Routes, func(listed api.Route) bool { return listed.Dst.Masked() == route.Dst })
+	})
+	if err := at.site.plumbing.Check(expected, namespace); err != nil {
+		return api.Typed(err, api.CodeBroken)
+	}
+	return nil
+}
+
+// status answers STATUS: whether an ADD on the network could be served.
+func (a *Agent) status(network *api.Network) error {
+	key, err := a.choose(network)
+	if err == nil {
+		err = a.checkSource(network)
+	}
+	if site, users := a.site(key); err == nil && users > 0 {
+		if err := site.plumbing.Health(); err != nil {
+			return api.Errorf(types.ErrLimitedConnectivity, "%v", err)
+		}
+		err = site.admit(network)
+	} else if err == nil {
+		ports, _ := a.manager.Ports() // other cards' faults do not matter here
+		err = anyActive(slices.DeleteFunc(ports, func(port partition.PortStatus) bool { return port.GUID != key.GUID }))
+	}
+	switch {
+	case errors.Is(err, partition.ErrTryLater):
+		return api.Errorf(types.ErrLimitedConnectivity, "%v", err)
+	case err != nil:
+		return api.Errorf(types.ErrPluginNotAvailable, "%v", err)
+	}
+	return nil
+}
+
+// readiness returns the ports, and why no ADD at all could be served.
+func (a *Agent) readiness() (ports []partition.PortStatus, problem error) {
+	ports, err := a.manager.Ports()
+	if len(ports) == 0 && err != nil {
+		return nil, err
+	}
+	return ports, anyActive(ports)
+}
+
+func anyActive(ports []partition.PortStatus) error {
+	var states []string
+	for _, port := range ports {
+		if port.Active {
+			return nil
+		}
+		states = append(states, port.Name+" is "+port.State)
+	}
+	return fmt.Errorf("%w: no port is active (%s): check the cable and that a subnet manager runs", partition.ErrTryLater, strings.Join(states, ", "))
+}

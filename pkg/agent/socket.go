@@ -1,0 +1,86 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ib-cni/ib-cni/pkg/api"
+)
+
+// lockRunDir makes this the run directory's only agent until the file is closed.
+func lockRunDir(runDir string) (*os.File, error) {
+	dir, err := os.Open(runDir)
+	if err != nil {
+		return nil, err
+	}
+	// An agent that was just killed holds the lock until the kernel has torn it down.
+	const patience, retryEvery = time.Second, 5 * time.Millisecond
+	for start := time.Now(); time.Since(start) < patience; time.Sleep(retryEvery) {
+		if err = unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
+			return dir, nil
+		}
+	}
+	dir.Close()
+	if errors.Is(err, unix.EWOULDBLOCK) {
+		return nil, fmt.Errorf("another ib-agent is running on %s: stop it first, or choose another --run-dir", runDir)
+	}
+	return nil, fmt.Errorf("lock %s: %w", runDir, err)
+}
+
+func listen(runDir string) (*net.UnixListener, error) {
+	path := filepath.Join(runDir, api.SocketName)
+	if len(path) > api.MaxSocketLen {
+		return nil, fmt.Errorf("the socket's path %s is over %d bytes: choose a shorter --run-dir", path, api.MaxSocketLen)
+	}
+	if err := removeFile(path); err != nil {
+		return nil, err
+	}
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: path})
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Chmod(path, 0o600); err != nil {
+		listener.Close()
+		return nil, err
+	}
+	return listener, nil
+}
+
+func (a *Agent) stopListening() error {
+	if err := a.listener.Close(); !errors.Is(err, net.ErrClosed) {
+		return err
+	}
+	return nil
+}
+
+// checkPeer admits only the agent's own user, which is root wherever it can make
+// a link, whatever has become of the socket's mode.
+func checkPeer(conn *net.UnixConn) error {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var peer *unix.Ucred
+	controlErr := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if err := errors.Join(controlErr, err); err != nil {
+		return err
+	}
+	if int(peer.Uid) != os.Geteuid() {
+		return api.Errorf(api.CodeDenied, "user %d may not use ib-agent: run as root", peer.Uid)
+	}
+	return nil
+}
+
+func removeFile(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
