@@ -50,17 +50,16 @@ func putChecksum(field []byte, sum uint16) {
 // sumWords is the portable sum of little-endian words, not yet folded.
 func sumWords(b []byte, sum uint64) uint64 {
 	le := binary.LittleEndian
-	var carry uint64
+	var carry, carries uint64
 	for ; len(b) >= 32; b = b[32:] {
 		sum, carry = bits.Add64(sum, le.Uint64(b), 0)
 		sum, carry = bits.Add64(sum, le.Uint64(b[8:]), carry)
 		sum, carry = bits.Add64(sum, le.Uint64(b[16:]), carry)
 		sum, carry = bits.Add64(sum, le.Uint64(b[24:]), carry)
-		sum, carry = bits.Add64(sum, 0, carry)
-		sum += carry
+		carries, _ = bits.Add64(carries, 0, carry)
 	}
 	// With its halves added, the sum has room for the few words that are left.
-	sum = sum>>32 + sum&0xffffffff
+	sum = sum>>32 + sum&0xffffffff + carries
 	for ; len(b) >= 4; b = b[4:] {
 		sum += uint64(le.Uint32(b))
 	}

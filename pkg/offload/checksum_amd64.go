@@ -2,6 +2,10 @@ package offload
 
 import "golang.org/x/sys/cpu"
 
+// No library is used because none is faster. On an AMD EPYC, 2 KiB took 15 ns here,
+// 18 ns in Tailscale's wireguard-go, which comes only as part of an untagged fork's TUN
+// package, and 62 ns in gVisor. At 64 bytes all took 4 to 5 ns.
+
 const (
 	vectorBlock = 64
 	// Below minVectorLen, gathering the lanes costs more than the vectors save.

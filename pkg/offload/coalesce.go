@@ -14,7 +14,7 @@ type Coalescer struct {
 	// UDP allows datagrams to be merged too. Packet sockets take those from Linux 6.2.
 	UDP bool
 	// MaxLen4 and MaxLen6 bound a merged packet. Above 65535, TCP gets a zero length
-	// field; see AddJumboOption for IPv6.
+	// field, and over IPv6 no jumbo option: see AddJumboOption.
 	MaxLen4, MaxLen6 int
 
 	packets []part

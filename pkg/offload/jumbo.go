@@ -1,5 +1,12 @@
 package offload
 
+// An IPv6 GSO packet above 64 KiB has a payload length of zero, and no form of it suits
+// every kernel. Linux 6 needs a hop-by-hop header with a jumbo option, which it removes
+// as it segments. Linux 7.3 sends none; given one, it delivers the packet whole, but
+// copies the option into every segment if it has to segment, and those are refused. So
+// a receiver adds or removes the option to suit its own kernel. What every kernel takes
+// is RemoveJumboOption followed by Split.
+
 // JumboOptionLen is the length of a hop-by-hop header that holds only a jumbo option.
 const JumboOptionLen = 8
 

@@ -31,7 +31,7 @@ func (s *Segmenter) Segment(h Header, packet []byte) {
 // Split starts to cut packet into GSO packets of at most maxLen and 65535 bytes, but
 // of at least one segment. Their checksums stay partial and h stays valid for each. To
 // keep it so, a jumbo option turns into padding, which makes every later segment 8
-// bytes longer: call RemoveJumboOption first where that matters.
+// bytes longer and br_netfilter drop the piece: call RemoveJumboOption first.
 func (s *Segmenter) Split(h Header, packet []byte, maxLen int) {
 	if !s.start(h, packet) || h.GSO == GSONone {
 		return
