@@ -97,8 +97,12 @@ func testBadLKey(t *testing.T, kind hermon.QPType, a, b *host) {
 	bad.Signaled = false                                 // a failure completes regardless
 	bad.Parts[0] = foreign.mr.Span(foreign.buffer(1024)) // too long to go inline, where no key is checked
 	from.post(bad)
-	from.wantSent(hermon.StatusLocalProtection, 1)
-	if kind == hermon.RC || a.isSoftRoCE() { // Soft-RoCE has no SQE
+	got := from.await(from.Granted().SendCQ, 1)[0]
+	// Soft-RoCE has no SQE. It enters ERR first, and may flush the culprit too.
+	if got.ID != 1 || got.Status != hermon.StatusLocalProtection && (!a.isSoftRoCE() || got.Status != hermon.StatusFlushed) {
+		t.Fatalf("got completion %+v, want %q", got, hermon.StatusLocalProtection)
+	}
+	if kind == hermon.RC || a.isSoftRoCE() {
 		from.wantState(hermon.StateError)
 		return
 	}
