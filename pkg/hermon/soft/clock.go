@@ -1,0 +1,120 @@
+package soft
+
+import (
+	"context"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/ib-cni/ib-cni/pkg/hermon"
+	"github.com/ib-cni/ib-cni/pkg/hermon/soft/wire"
+)
+
+// Waits are counted in ticks and not read off a clock, so that a machine which
+// stands still as a whole gives up on nobody.
+const (
+	tickInterval = 2 * time.Millisecond
+	lagTicks     = 5  // until a receiver that polls too slowly is nudged
+	stallTicks   = 10 // until a receiver's datagrams are spilled
+	lingerTicks  = 50 // until an idle clock stops
+)
+
+var epoch = time.Now()
+
+func now() time.Duration { return time.Since(epoch) }
+
+// A clock ticks while anything that was sent is outstanding.
+type clock struct {
+	wake      chan struct{}
+	ticksLeft int
+	timed     []*queuePair // may have sends outstanding
+	busy      []*link      // may hold packets
+}
+
+// A watchdog follows the receiver of a link from tick to tick.
+type watchdog struct {
+	isWatched bool
+	moved     bool          // it took something since the last tick
+	mark      wire.Sequence // the end of the packets being timed
+	age       int           // their age in ticks
+}
+
+// watch starts the timers of a queue pair that has been given sends.
+func (c *clock) watch(q *queuePair) {
+	if !q.inTimers {
+		q.inTimers, c.timed = true, append(c.timed, q)
+	}
+	if c.ticksLeft == 0 {
+		c.wake <- struct{}{}
+	}
+	c.ticksLeft = lingerTicks
+}
+
+func (d *device) keepTime(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-d.wake:
+		}
+		for ticking := true; ticking && ctx.Err() == nil; ticking = d.tick() {
+			time.Sleep(tickInterval)
+		}
+	}
+}
+
+func (d *device) tick() (again bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.reap()
+	d.busy = slices.DeleteFunc(d.busy, func(l *link) bool { return !l.checkReceiver() })
+	at := now()
+	d.timed = slices.DeleteFunc(d.timed, func(q *queuePair) bool {
+		if q.inTimers = q.sends.head < q.sends.tail; q.inTimers && q.kind == hermon.RC {
+			q.checkAckTimer(at)
+		}
+		return !q.inTimers
+	})
+	d.transmit()
+	if len(d.timed) == 0 {
+		d.ticksLeft--
+	}
+	return d.ticksLeft > 0
+}
+
+// checkReceiver keeps a link moving, and reports whether it still holds packets.
+func (l *link) checkReceiver() bool {
+	if l.reaped == l.produced {
+		if l.hasSpill {
+			l.ring.ReleaseSpill()
+		}
+		l.isWatched, l.hasSpill = false, false
+		return false
+	}
+	moved := l.moved
+	l.moved = false
+	if int32(l.mark-l.reaped) <= 0 {
+		l.mark, l.age = l.produced, 0
+		return true
+	}
+	if l.age++; l.peer.station != nil && (!moved || l.age >= lagTicks) {
+		l.peer.station.Nudge.Signal()
+	}
+	if l.age >= stallTicks && !l.stalled {
+		l.stall()
+	}
+	return true
+}
+
+// answerNudges runs the card for a host that does not, until nudges is closed.
+func (d *device) answerNudges(nudges *os.File) {
+	var count [8]byte
+	for {
+		if _, err := nudges.Read(count[:]); err != nil {
+			return
+		}
+		d.mu.Lock()
+		d.run(unlimited)
+		d.mu.Unlock()
+	}
+}
