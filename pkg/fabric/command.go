@@ -93,8 +93,8 @@ func (s *Switch) applyToPort(what verb, p *port) (err error) {
 		}
 	case verbFailSend:
 		return p.inflict(wire.FaultSend)
-	case verbFailQPs:
-		return p.inflict(wire.FaultQPs)
+	case verbFailQueuePairs:
+		return p.inflict(wire.FaultQueuePairs)
 	case verbFailDevice:
 		if err = p.inflict(wire.FaultDevice); err == nil {
 			wasDown := p.linkDown

@@ -19,18 +19,18 @@ type Controls struct {
 type verb string
 
 const (
-	verbStatus     verb = "status"
-	verbLinkUp     verb = "link up"
-	verbLinkDown   verb = "link down"
-	verbRestartSM  verb = "restart the subnet manager"
-	verbChangeLID  verb = "change the LID"
-	verbSetPrefix  verb = "set the subnet prefix"
-	verbFailSend   verb = "fail the next sends"
-	verbFailQPs    verb = "fail the queue pairs"
-	verbFailDevice verb = "fail the device"
-	verbUnplug     verb = "unplug"
-	verbReplug     verb = "replug"
-	verbImpair     verb = "set loss and delay"
+	verbStatus         verb = "status"
+	verbLinkUp         verb = "link up"
+	verbLinkDown       verb = "link down"
+	verbRestartSM      verb = "restart the subnet manager"
+	verbChangeLID      verb = "change the LID"
+	verbSetPrefix      verb = "set the subnet prefix"
+	verbFailSend       verb = "fail the next sends"
+	verbFailQueuePairs verb = "fail the queue pairs"
+	verbFailDevice     verb = "fail the device"
+	verbUnplug         verb = "unplug"
+	verbReplug         verb = "replug"
+	verbImpair         verb = "set loss and delay"
 )
 
 type command struct {
@@ -113,8 +113,10 @@ func (c Controls) FailSends(guid ib.GUID) error {
 	return c.do(command{Verb: verbFailSend, GUID: guid})
 }
 
-// FailQPs puts every queue pair on a port in ERR, with an event for each.
-func (c Controls) FailQPs(guid ib.GUID) error { return c.do(command{Verb: verbFailQPs, GUID: guid}) }
+// FailQueuePairs puts every queue pair on a port in ERR, with an event for each.
+func (c Controls) FailQueuePairs(guid ib.GUID) error {
+	return c.do(command{Verb: verbFailQueuePairs, GUID: guid})
+}
 
 // FailDevice gives a card a fatal error, whose reset costs the port its
 // memberships. The card fails all calls until closed, and can be opened again.

@@ -46,7 +46,7 @@ func (s *Switch) serveStation(conn *wire.Conn, hello *wire.Hello, files []wire.F
 	for {
 		m, err := conn.Receive()
 		if err != nil {
-			return nil //nolint:nilerr // hanging up is how a station leaves
+			return nil // hanging up is how a station leaves
 		}
 		s.handle(st, &m)
 		wire.CloseAll(m.Files)

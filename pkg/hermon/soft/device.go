@@ -20,11 +20,11 @@ import (
 )
 
 const (
-	onlyPort   hermon.PortNumber = 1
-	maxQPs                       = 1 << 13
-	maxDepth                     = 1 << 15
-	maxGroups                    = 8192
-	maxMessage                   = 1 << 30
+	onlyPort      hermon.PortNumber = 1
+	maxQueuePairs                   = 1 << 13
+	maxDepth                        = 1 << 15
+	maxGroups                       = 8192
+	maxMessage                      = 1 << 30
 
 	errFailed = unix.EIO
 )
@@ -47,7 +47,7 @@ type device struct {
 	context wire.Context
 	memory
 	management
-	qps        [maxQPs]*queuePair
+	qps        [maxQueuePairs]*queuePair
 	lastSerial ib.QPN
 	groups     map[ib.GID][]attachment
 	armed      []*completionQueue
@@ -75,7 +75,7 @@ func open(dir string, guid ib.GUID) (_ hermon.DeviceDriver, err error) {
 	if d.self, err = wire.OpenStation(d.files); err != nil {
 		return nil, err
 	}
-	d.teardown.Push(d.self.Close)
+	d.teardown.Push(func() error { d.self.Close(); return nil })
 	d.counters = &d.self.Header.Counters
 	nudge, err := d.self.Nudge.Dup()
 	if err != nil {
@@ -136,7 +136,7 @@ func (d *device) Query() (hermon.DeviceInfo, error) {
 	}
 	return hermon.DeviceInfo{
 		GUID: d.guid, Firmware: "model", Ports: 1,
-		MaxQPs: maxQPs, MaxQueueDepth: maxDepth, MaxSRQDepth: maxDepth, MaxCQSize: 1 << 20,
+		MaxQPs: maxQueuePairs, MaxQueueDepth: maxDepth, MaxSRQDepth: maxDepth, MaxCQSize: 1 << 20,
 		MaxMRSize: len(d.self.Memory) / 2, MaxGroups: maxGroups,
 		MaxModeration: hermon.Moderation{Count: math.MaxUint16, Period: math.MaxUint16 * time.Microsecond},
 	}, nil

@@ -14,7 +14,7 @@ func (d *device) suffer(fault wire.Fault) {
 	for _, q := range d.qps {
 		switch {
 		case q == nil || q.attr.State == hermon.StateReset || q.attr.State == hermon.StateError:
-		case fault == wire.FaultQPs:
+		case fault == wire.FaultQueuePairs:
 			d.raise(hermon.Event{Kind: hermon.EventQPFailed, QPN: q.number})
 			q.enterError()
 		case fault == wire.FaultSend && q.kind == hermon.UD:

@@ -170,7 +170,8 @@ func (e *end) address() destination {
 func (e *end) request(to destination, payload []byte) hermon.Send {
 	id := sendBit + e.sent%depth
 	e.sent++
-	buffer := append(e.slot(id)[:0], payload...)
+	buffer := e.slot(id)[:len(payload)]
+	copy(buffer, payload)
 	send := hermon.Send{ID: id, Signaled: true, Parts: [2]hermon.Span{e.mr.Span(buffer[:len(buffer)/2]), e.mr.Span(buffer[len(buffer)/2:])}}
 	if e.qp.Granted().Type == hermon.UD {
 		send.AH, send.QPN, send.QKey = own(e, must(e.pd.CreateAH(e.port.Route(to.Address)))), to.QPN, ib.IPoIBQKey

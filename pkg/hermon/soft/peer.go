@@ -16,46 +16,50 @@ type peer struct {
 	consumed wire.Sequence
 }
 
+// peerFor returns the peer in a station's slot, and puts the station there if it is free.
+func (d *device) peerFor(id wire.StationID) *peer {
+	if d.peers[id.Slot()] == nil {
+		d.peers[id.Slot()] = &peer{id: id}
+	}
+	return d.peers[id.Slot()]
+}
+
 // linkTo returns the link to a station, or nil. A new one takes packets at once,
 // which wait in it while the switch passes it on.
 func (d *device) linkTo(id wire.StationID) *link {
-	if id == 0 {
+	switch p := d.peers[id.Slot()]; {
+	case id == 0:
+		return nil
+	case p != nil && p.id != id: // word that the slot's last holder has gone is on its way
+		return nil
+	case p != nil && p.out != nil:
+		return p.out
+	}
+	ring, file, err := wire.Create[wire.Link]()
+	if err != nil {
 		return nil
 	}
-	p := d.peers[id.Slot()]
-	if p == nil {
-		p = &peer{id: id}
-		d.peers[id.Slot()] = p
-	}
-	if p.id != id { // word that the slot's last holder has gone is on its way
-		return nil
-	}
-	if p.out == nil {
-		ring, file, err := wire.Create[wire.Link]()
-		if err != nil {
-			return nil
-		}
-		defer file.Close()
-		p.out = &link{device: d, peer: p, ring: ring}
-		d.conn.Send(wire.Message{Kind: wire.KindLink, Station: id, Files: []wire.FD{file}})
-	}
+	defer file.Close()
+	p := d.peerFor(id)
+	p.out = &link{device: d, peer: p, ring: ring}
+	d.conn.Send(wire.Message{Kind: wire.KindLink, Station: id, Files: []wire.FD{file}})
 	return p.out
 }
 
-func (d *device) meet(id wire.StationID, files []wire.FD) (err error) {
-	p := d.peers[id.Slot()]
-	if p != nil && (p.id != id || p.station != nil) {
+// meet takes the station's eventfds out of the message that introduces it.
+func (d *device) meet(m *wire.Message) (err error) {
+	if p := d.peerFor(m.Station); p.id != m.Station || p.station != nil {
 		d.forget(p)
-		p = nil
 	}
-	if p == nil {
-		p = &peer{id: id}
-		d.peers[id.Slot()] = p
+	p := d.peerFor(m.Station)
+	if p.station, err = wire.OpenStation(m.Files); err != nil {
+		return err
 	}
-	if p.station, err = wire.OpenStation(files); err == nil && p.out != nil {
+	m.Files = m.Files[:wire.DoorbellFile]
+	if p.out != nil {
 		p.out.publish()
 	}
-	return err
+	return nil
 }
 
 func (d *device) acceptLink(from wire.StationID, file wire.FD) (err error) {
@@ -80,7 +84,8 @@ func (d *device) forget(p *peer) {
 		p.out.close()
 	}
 	if p.station != nil {
-		_ = p.station.Close() // only our copies of its descriptors
+		p.station.Close()
+		wire.CloseAll([]wire.FD{p.station.Doorbell, p.station.Nudge})
 	}
 	d.peers[p.id.Slot()] = nil
 }

@@ -56,7 +56,7 @@ func (pd *domain) CreateQP(kind hermon.QPType, depths hermon.Depths, send, recei
 	if err := d.pin(q.pinned); err != nil {
 		return nil, depths, err
 	}
-	d.qps[number%maxQPs] = q
+	d.qps[number%maxQueuePairs] = q
 	q.receiveCQ.receivers.Add(1)
 	q.receiveCQ.listen()
 	return q, depths, nil
@@ -71,9 +71,9 @@ func (d *device) nextQPN() (ib.QPN, error) {
 	if d.context == 0 {
 		d.context = wire.Context((os.Getpid()+int(guessedContexts.Add(1)))%int(wire.MaxContext)) + 1
 	}
-	for range maxQPs {
+	for range maxQueuePairs {
 		d.lastSerial = (d.lastSerial + 1) % (1 << wire.SerialBits)
-		if d.qps[d.lastSerial%maxQPs] == nil {
+		if d.qps[d.lastSerial%maxQueuePairs] == nil {
 			return ib.QPN(d.context)<<wire.SerialBits | d.lastSerial, nil
 		}
 	}
@@ -166,7 +166,7 @@ func (q *queuePair) Close() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	q.reset()
-	d.qps[q.number%maxQPs] = nil
+	d.qps[q.number%maxQueuePairs] = nil
 	q.receiveCQ.receivers.Add(-1)
 	d.unpin(q.pinned)
 	return nil

@@ -84,8 +84,9 @@ func (d *device) consume(p *peer, b *budget) (more bool) {
 	}
 	before := d.receivedBytes
 	for ; p.consumed != produced && !b.isSpent(); p.consumed++ {
-		// The second try is for a datagram that was spilled during the first.
-		_ = d.arrive(p) || d.arrive(p)
+		if !d.arrive(p) {
+			d.arrive(p) // it was withdrawn or spilled, either of which happens only once
+		}
 		b.packets--
 		b.bytes -= int(d.receivedBytes - before)
 		before = d.receivedBytes
@@ -145,7 +146,7 @@ func (d *device) isAddressee(a *arrival) bool {
 
 // addressee returns the queue pair that a unicast packet names, or counts its drop.
 func (d *device) addressee(a *arrival, kind hermon.QPType) *queuePair {
-	if q := d.qps[a.DestQPN%maxQPs]; q != nil && q.number == a.DestQPN && q.kind == kind {
+	if q := d.qps[a.DestQPN%maxQueuePairs]; q != nil && q.number == a.DestQPN && q.kind == kind {
 		return q
 	}
 	d.drop(wire.DropNoQP)

@@ -135,22 +135,21 @@ func TestModeration(t *testing.T) {
 	moderation := hermon.Moderation{Count: 4, Period: 60 * time.Millisecond}
 	hostB.receiveCQ = own(t, must(hostB.port.Device().CreateCQ(hermon.CQConfig{Size: depth, Channel: hostB.channel, Moderation: moderation})))
 	a, b := hostA.ud(ib.DefaultPKey), hostB.ud(ib.DefaultPKey)
-	for _, count := range []int{1, moderation.Count} {
-		check(t, b.receiveCQ.Arm())
-		start := time.Now()
-		for range count {
-			a.post(b.address(), "held")
-		}
-		if !isReadable(b.channel.FD(), deadline) {
-			t.Fatalf("no signal for %d completions", count)
-		}
-		if count < moderation.Count && time.Since(start) < moderation.Period {
-			t.Errorf("the signal came after %s", time.Since(start))
-		}
-		check(t, b.channel.Drain())
-		for range count {
-			b.expect("held")
-		}
+
+	check(t, b.receiveCQ.Arm())
+	start := time.Now()
+	a.post(b.address(), "held")
+	if !isReadable(b.channel.FD(), deadline) || time.Since(start) < moderation.Period {
+		t.Errorf("one completion was signalled after %s", time.Since(start))
+	}
+	check(t, b.channel.Drain())
+	b.expect("held")
+	a.awaitSend(hermon.StatusSuccess)
+
+	check(t, b.receiveCQ.Arm())
+	pump(a, b, moderation.Count, 1)()
+	if !isReadable(b.channel.FD(), 0) {
+		t.Errorf("%d completions were not signalled at once", moderation.Count)
 	}
 }
 

@@ -111,7 +111,7 @@ func (d *device) handle(m *wire.Message) error {
 	case wire.KindPort:
 		d.setPort(*m.Port, m.Reregister)
 	case wire.KindPeer:
-		return d.meet(m.Station, m.Files)
+		return d.meet(m)
 	case wire.KindLink:
 		return d.acceptLink(m.Station, m.Files[0])
 	case wire.KindGone:

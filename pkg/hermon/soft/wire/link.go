@@ -11,8 +11,9 @@ import (
 const (
 	// RingSize is how many packets a link holds.
 	RingSize = 512
-	// PortMTU is every port's MTU, and MaxDatagram the same in bytes.
-	PortMTU     = ib.MTU4096
+	// PortMTU is every port's MTU.
+	PortMTU = ib.MTU4096
+	// MaxDatagram is PortMTU in bytes.
 	MaxDatagram = 4096
 )
 

@@ -56,9 +56,9 @@ type Fault string
 
 // The faults.
 const (
-	FaultSend   Fault = "send"
-	FaultQPs    Fault = "queue pairs"
-	FaultDevice Fault = "device"
+	FaultSend       Fault = "send"
+	FaultQueuePairs Fault = "queue pairs"
+	FaultDevice     Fault = "device"
 )
 
 // A Hello names a station's port and what it had from an earlier switch, if any.

@@ -3,8 +3,6 @@ package wire
 import (
 	"errors"
 	"fmt"
-
-	"github.com/ib-cni/ib-cni/pkg/undo"
 )
 
 // MaxStations is how many stations one switch takes.
@@ -81,39 +79,27 @@ func createFile[T Shared]() (FD, error) {
 	return fd, err
 }
 
-// OpenStation maps a station. The files remain the caller's.
-func OpenStation(files []FD) (_ *Station, err error) {
+// OpenStation maps a station. The files remain the caller's, who keeps the two
+// eventfds open for as long as they may be rung.
+func OpenStation(files []FD) (*Station, error) {
 	if len(files) != StationFiles {
 		return nil, fmt.Errorf("a station has %d files, not %d", StationFiles, len(files))
 	}
-	s := &Station{}
-	var steps undo.Stack
-	defer steps.UnwindOnError(&err)
-	steps.Push(s.unmap)
-	if s.Header, err = Map[Header](files[HeaderFile], ReadWrite); err != nil {
-		return nil, err
-	}
-	if s.Memory, err = Map[Memory](files[MemoryFile], ReadOnly); err != nil {
-		return nil, err
-	}
-	if s.Doorbell, err = files[DoorbellFile].Dup(); err != nil {
-		return nil, err
-	}
-	steps.Push(s.Doorbell.Close)
-	if s.Nudge, err = files[NudgeFile].Dup(); err != nil {
+	header, headerErr := Map[Header](files[HeaderFile], ReadWrite)
+	memory, memoryErr := Map[Memory](files[MemoryFile], ReadOnly)
+	s := &Station{Header: header, Memory: memory, Doorbell: files[DoorbellFile], Nudge: files[NudgeFile]}
+	if err := errors.Join(headerErr, memoryErr); err != nil {
+		s.Close()
 		return nil, err
 	}
 	return s, nil
 }
 
-func (s *Station) unmap() error {
+// Close undoes OpenStation.
+func (s *Station) Close() {
 	Unmap(s.Header)
 	Unmap(s.Memory)
-	return nil
 }
-
-// Close undoes OpenStation.
-func (s *Station) Close() error { return errors.Join(s.unmap(), s.Doorbell.Close(), s.Nudge.Close()) }
 
 // Bells is a set of ways to wake a station.
 type Bells uint32
