@@ -60,7 +60,7 @@ func newFaultCommand(dir *directory) *cobra.Command {
 	}{
 		{"new-lid", "Give a port another LID", fabric.Controls.ChangeLID},
 		{"sqe", "Fail the next send of a port's datagram queue pairs, which puts them in SQE", fabric.Controls.FailSends},
-		{"qp-error", "Put all of a port's queue pairs in ERR", fabric.Controls.FailQueuePairs},
+		{"qp-error", "Put all of a port's queue pairs in ERR", fabric.Controls.FailQPs},
 		{"fatal", "Give a card a fatal error; it works again once reopened", fabric.Controls.FailDevice},
 		{"unplug", "Take a card out of its machine", fabric.Controls.Unplug},
 		{"replug", "Put an unplugged card back", fabric.Controls.Replug},

@@ -113,8 +113,10 @@ func (c Controls) FailSends(guid ib.GUID) error {
 	return c.do(command{Verb: verbFailSend, GUID: guid})
 }
 
-// FailQueuePairs puts every queue pair on a port in ERR, with an event for each.
-func (c Controls) FailQueuePairs(guid ib.GUID) error {
+// FailQPs puts every queue pair on a port in ERR, with an event for each.
+//
+//nolint:revive // queue pairs, not queries per second
+func (c Controls) FailQPs(guid ib.GUID) error {
 	return c.do(command{Verb: verbFailQueuePairs, GUID: guid})
 }
 

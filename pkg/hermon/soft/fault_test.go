@@ -99,7 +99,7 @@ func TestQueuePairFaults(t *testing.T) {
 	check(t, a.qp.Modify(hermon.QPAttr{State: hermon.StateRTS}, 0))
 	a.reaches(b)
 
-	check(t, f.FailQueuePairs(guidA))
+	check(t, f.FailQPs(guidA))
 	a.awaitEvent(hermon.EventQPFailed)
 	for range depth {
 		if c := a.await(a.receiveCQ); c.Status != hermon.StatusFlushed {
