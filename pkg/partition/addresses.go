@@ -1,0 +1,160 @@
+package partition
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+)
+
+// The partition keeps its own book of addresses, because an instance lasts only as
+// long as its card. The unexported methods here need p.mu.
+
+// Claim probes the fabric for window and then defends addr until Release. A holder
+// on the fabric gives *ipoib.ConflictError, and a pod on this node ErrInUse.
+func (p *Partition) Claim(ctx context.Context, addr netip.Addr, window time.Duration) error {
+	p.mu.Lock()
+	instance, wasHeld := p.instance, p.claims[addr]
+	err := p.checkFree(addr)
+	if err == nil && instance == nil {
+		err = tryLater(p.problem)
+	}
+	if err == nil {
+		p.claims[addr] = true // from now, so that a new instance defends it too
+	}
+	p.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	if err = instance.Claim(ctx, addr, window); err != nil && !wasHeld {
+		p.Release(addr)
+	}
+	return err
+}
+
+func (p *Partition) checkFree(addr netip.Addr) error {
+	if pod := p.owners[addr]; pod != nil {
+		return fmt.Errorf("address %s is %w by the pod behind link %s on this node", addr, ErrInUse, pod.Link)
+	}
+	return nil
+}
+
+// Defend holds addr without a probe.
+func (p *Partition) Defend(addr netip.Addr) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.isAssigned(addr) {
+		p.defend(addr)
+	}
+}
+
+func (p *Partition) defend(addr netip.Addr) {
+	p.claims[addr] = true
+	if p.instance != nil {
+		p.instance.Defend(addr)
+	}
+}
+
+// Release gives up a claim. It leaves alone an address that a pod or the node has.
+func (p *Partition) Release(addr netip.Addr) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.isAssigned(addr) {
+		p.release(addr)
+	}
+}
+
+func (p *Partition) release(addr netip.Addr) {
+	delete(p.claims, addr)
+	if p.instance != nil {
+		p.instance.Release(addr)
+	}
+}
+
+func (p *Partition) isAssigned(addr netip.Addr) bool {
+	return p.owners[addr] != nil || p.router != nil && slices.Contains(p.router.addresses(), addr)
+}
+
+// Conflict returns an error if another host has used addr since it was claimed.
+func (p *Partition) Conflict(addr netip.Addr) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.instance == nil {
+		return nil
+	}
+	return p.instance.Conflict(addr)
+}
+
+// enrol reserves a pod's MAC and addresses.
+func (p *Partition) enrol(pod *pod) {
+	p.pods[pod.Link] = pod
+	if !pod.Routed {
+		p.macs[pod.mac] = pod
+	}
+	for _, addr := range pod.addresses() {
+		p.owners[addr] = pod
+	}
+}
+
+// strike undoes enrol and assign.
+func (p *Partition) strike(pod *pod) {
+	delete(p.pods, pod.Link)
+	for _, addr := range append(pod.addresses(), pod.taking...) {
+		delete(p.owners, addr)
+		p.release(addr)
+	}
+	if !pod.Routed {
+		delete(p.macs, pod.mac)
+		if p.instance != nil {
+			p.instance.Forget(pod.mac)
+		}
+	}
+}
+
+// assign has the instance deliver a pod's packets.
+func (p *Partition) assign(pod *pod) {
+	if p.instance == nil || pod.link == nil {
+		return
+	}
+	if pod.Routed {
+		for _, addr := range addrsOf(pod.Addresses) {
+			if p.router != nil {
+				p.instance.AssignRouted(addr, p.router.mac)
+			} else {
+				p.instance.Defend(addr)
+			}
+		}
+		return
+	}
+	for _, addr := range pod.addresses() {
+		p.instance.Assign(addr, pod.mac)
+	}
+	if pod.takesAddresses() {
+		// The source filter decides which of these the pod gets.
+		p.instance.Allow(pod.mac, []netip.Prefix{netip.PrefixFrom(netip.IPv4Unspecified(), 0), netip.PrefixFrom(netip.IPv6Unspecified(), 0)})
+	} else if len(pod.Allowed) > 0 {
+		p.instance.Allow(pod.mac, pod.Allowed)
+	}
+}
+
+// restoreAddresses tells the instance of everything that is held.
+func (p *Partition) restoreAddresses() {
+	if p.instance == nil {
+		return
+	}
+	for addr := range p.claims {
+		if !p.isAssigned(addr) {
+			p.instance.Defend(addr)
+		}
+	}
+	if p.router != nil {
+		p.instance.SetRouter(p.router.mac)
+		for _, addr := range p.router.addresses() {
+			p.instance.Assign(addr, p.router.mac)
+		}
+	}
+	for _, pod := range p.pods {
+		p.assign(pod)
+	}
+}

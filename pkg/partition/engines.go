@@ -1,0 +1,69 @@
+package partition
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/ib-cni/ib-cni/pkg/hermon"
+	"github.com/ib-cni/ib-cni/pkg/ipoib"
+)
+
+// engines keeps one engine for each port in use. A card that is opened anew has
+// new ports, so nobody is handed the engine of a failed one.
+type engines struct {
+	config Config
+
+	mu     sync.Mutex
+	byPort map[*hermon.Port]*engine
+}
+
+type engine struct {
+	*ipoib.Engine
+	users int
+}
+
+// acquire returns the engine of a port whose card the caller holds until release.
+func (e *engines) acquire(port *hermon.Port) (*ipoib.Engine, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.byPort[port] == nil {
+		journal := filepath.Join(e.config.RunDir, "groups", guidOf(port).String())
+		if err := os.MkdirAll(journal, 0o700); err != nil {
+			return nil, err
+		}
+		started, err := ipoib.NewEngine(port, ipoib.EngineConfig{Workers: e.config.Workers, JournalDir: journal, Log: e.config.Log})
+		if err != nil {
+			return nil, fmt.Errorf("open port %s: %w", port, err)
+		}
+		e.byPort[port] = &engine{Engine: started}
+	}
+	e.byPort[port].users++
+	return e.byPort[port].Engine, nil
+}
+
+func (e *engines) release(port *hermon.Port) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	shared := e.byPort[port]
+	if shared.users--; shared.users > 0 {
+		return nil
+	}
+	delete(e.byPort, port)
+	return shared.Close()
+}
+
+// holdPort finds a partition's port, and holds its card for the caller.
+func (m *Manager) holdPort(key Key) (*hermon.Port, error) {
+	ports, release, leftOut := scan(m.config.Registry)
+	defer release()
+	for _, port := range ports {
+		if guidOf(port) == key.GUID {
+			m.config.Registry.Hold(port.Device())
+			return port, nil
+		}
+	}
+	return nil, errors.Join(fmt.Errorf("%w: no working card has the port with GUID %s", ErrTryLater, key.GUID), leftOut)
+}

@@ -1,0 +1,140 @@
+package partition
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/ib-cni/ib-cni/pkg/ipoib"
+	"github.com/ib-cni/ib-cni/pkg/partition/netdev"
+)
+
+// A pod's link changes without a word to us: it goes with its namespace, and a
+// chained plugin may give it another MAC or MTU.
+
+func (p *Partition) linkRemoved(s *side, link *netlink.LinkAttrs) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if pod := s.pods[link.Index]; pod != nil {
+		p.vanish(pod)
+	}
+	if p.router != nil && s == p.bridged && link.Index == p.router.port {
+		p.router.stale = true
+	}
+}
+
+// vanish needs p.mu.
+func (p *Partition) vanish(pod *pod) {
+	if pod.isGone() {
+		return
+	}
+	close(pod.gone)
+	if pod.attached && p.ctx.Err() == nil {
+		go p.manager.config.OnVanish(p.key, pod.Attachment)
+	}
+}
+
+func (p *Partition) farEndChanged(s *side, far *netlink.LinkAttrs) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	pod := s.pods[far.ParentIndex]
+	if pod == nil || far.Index != pod.link.ParentIndex {
+		return
+	}
+	if pod.Routed && far.MTU != pod.linkMTU || !pod.Routed && (pod.refused != nil || !bytes.Equal(far.HardwareAddr, pod.mac[:])) {
+		p.reviewSoon(pod)
+	}
+}
+
+// reviewAll makes up for lost notifications.
+func (p *Partition) reviewAll(s *side) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, pod := range s.pods {
+		p.reviewSoon(pod)
+	}
+}
+
+// reviewSoon needs p.mu. A pod that is still being attached is reviewed after that.
+func (p *Partition) reviewSoon(pod *pod) {
+	wasDue := pod.reviewDue
+	if pod.reviewDue = true; wasDue || !pod.attached {
+		return
+	}
+	turn := time.After(pod.pace.Reserve().Delay())
+	p.spawn(func() {
+		select {
+		case <-turn:
+		case <-p.ctx.Done():
+			return
+		}
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		pod.reviewDue = false
+		if err := p.review(pod); err != nil {
+			p.log.WithError(err).WithField("link", pod.Link).Debug("Cannot follow a pod's link")
+		}
+	})
+}
+
+// review catches up with a pod's link as it is now. It needs p.mu.
+func (p *Partition) review(pod *pod) error {
+	if !pod.attached {
+		return nil
+	}
+	near, err := pod.side.LinkByIndex(pod.index())
+	if netdev.IsMissing(err) {
+		p.vanish(pod)
+	}
+	if err != nil {
+		return fmt.Errorf("find link %s: %w", pod.Link, err)
+	}
+	far, err := pod.side.FarEnd(near.Attrs())
+	if err != nil {
+		return err
+	}
+	if !pod.Routed {
+		pod.refused = p.moveMAC(pod, ipoib.MAC(far.HardwareAddr))
+		return pod.refused
+	}
+	// The node's end decides what it fragments for the pod, and what it takes from it.
+	if pod.linkMTU = far.MTU; near.Attrs().MTU != far.MTU {
+		return pod.side.LinkSetMTU(near, far.MTU)
+	}
+	return nil
+}
+
+// moveMAC lets a pod have any MAC that is nobody else's: a plugin's change cannot be
+// told from the pod's own.
+func (p *Partition) moveMAC(pod *pod, mac ipoib.MAC) error {
+	old := pod.mac
+	if mac == old {
+		return nil
+	}
+	if err := checkMAC(mac); err != nil {
+		return err
+	}
+	if p.macs[mac] != nil {
+		return fmt.Errorf("MAC %s is %w by another pod", net.HardwareAddr(mac[:]), ErrInUse)
+	}
+	permit := pod.permit()
+	permit.MAC = mac
+	entry := netdev.StaticEntry(pod.index(), mac[:])
+	if err := p.bridge.NeighSet(entry); err != nil {
+		return err
+	}
+	if err := pod.side.filter.Set(pod.index(), permit); err != nil {
+		return errors.Join(err, p.bridge.NeighDel(entry))
+	}
+	delete(p.macs, old)
+	pod.mac, p.macs[mac] = mac, pod
+	p.assign(pod)
+	if p.instance != nil {
+		p.instance.Forget(old)
+	}
+	return p.bridge.NeighDel(netdev.StaticEntry(pod.index(), old[:]))
+}

@@ -1,0 +1,216 @@
+package partition
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/sirupsen/logrus"
+
+	"github.com/ib-cni/ib-cni/pkg/hermon"
+	"github.com/ib-cni/ib-cni/pkg/ipoib"
+	"github.com/ib-cni/ib-cni/pkg/partition/filter"
+	"github.com/ib-cni/ib-cni/pkg/partition/netdev"
+	"github.com/ib-cni/ib-cni/pkg/undo"
+)
+
+var (
+	errStarting = fmt.Errorf("%w: the partition is starting", ErrTryLater)
+	errClosed   = fmt.Errorf("%w: the partition is closed", ErrTryLater)
+)
+
+// A Partition is one P_Key on one port, with its pods.
+type Partition struct {
+	manager *Manager
+	key     Key
+	mode    ipoib.Mode
+	adopted bool
+	log     logrus.FieldLogger
+	bridge  *bridge
+	bridged *side
+
+	ctx     context.Context // ends when the partition does
+	cancel  context.CancelFunc
+	busy    sync.WaitGroup // calls and goroutines that use what end closes
+	wake    chan struct{}
+	started atomic.Bool
+
+	// These belong to whoever calls tend: Open, then the supervisor, then end.
+	port    *hermon.Port
+	holding undo.Stack // the card
+	running undo.Stack // the instance and what it stands on
+
+	mu          sync.Mutex
+	instance    *ipoib.Instance
+	portName    string
+	problem     error // why there is no instance
+	promiscuous bool
+	routed      *side
+	router      *router
+	pods        map[string]*pod // by link
+	macs        map[ipoib.MAC]*pod
+	owners      map[netip.Addr]*pod
+	claims      map[netip.Addr]bool // held for no pod yet
+}
+
+// load takes over what the kernel has of a partition, and makes what it lacks.
+func (m *Manager) load(key Key, options Options, attachments []Attachment) (_ *Partition, gone []Attachment, err error) {
+	p := &Partition{
+		manager: m, key: key, mode: options.mode(), problem: errStarting,
+		log:    m.config.Log.WithFields(logrus.Fields{"guid": key.GUID, "pkey": key.PKey}),
+		wake:   make(chan struct{}, 1),
+		pods:   make(map[string]*pod),
+		macs:   make(map[ipoib.MAC]*pod),
+		owners: make(map[netip.Addr]*pod),
+		claims: make(map[netip.Addr]bool),
+	}
+	if p.bridge, err = openBridge(m.pin(key)); err != nil {
+		return nil, nil, fmt.Errorf("set up the bridge of partition %s: %w", key.PKey, err)
+	}
+	p.ctx, p.cancel = context.WithCancel(context.Background())
+	p.mu.Lock()
+	p.bridged, err = p.openSide(p.bridge.Namespace, filter.Bridged, attachments)
+	if err == nil && (p.bridge.hasNode() || slices.ContainsFunc(attachments, func(a Attachment) bool { return a.Routed })) {
+		err = p.openRoutedSide(attachments)
+	}
+	gone = slices.DeleteFunc(slices.Clone(attachments), func(a Attachment) bool { return p.pods[a.Link] != nil })
+	p.mu.Unlock()
+	if err != nil {
+		// Pods that were there before must survive an agent that fails to start.
+		return nil, nil, errors.Join(err, p.end(p.bridge.isNew))
+	}
+	return p, gone, nil
+}
+
+// Key names the partition.
+func (p *Partition) Key() Key { return p.key }
+
+// enter keeps the partition from ending until p.busy.Done. It needs p.mu.
+func (p *Partition) enter() error {
+	if p.ctx.Err() != nil {
+		return errClosed
+	}
+	p.busy.Add(1)
+	return nil
+}
+
+// spawn runs f in the background, unless the partition has ended. It needs p.mu.
+func (p *Partition) spawn(f func()) {
+	if p.ctx.Err() == nil {
+		p.busy.Go(f)
+	}
+}
+
+// sides needs p.mu.
+func (p *Partition) sides() []*side {
+	return slices.DeleteFunc([]*side{p.bridged, p.routed}, func(s *side) bool { return s == nil })
+}
+
+// Close removes everything: instance, namespace, router and any pod's link.
+func (p *Partition) Close() error { return p.end(true) }
+
+func (p *Partition) end(remove bool) error {
+	p.mu.Lock()
+	ended := p.ctx.Err() != nil
+	p.cancel()
+	p.mu.Unlock()
+	if ended {
+		return nil
+	}
+	p.busy.Wait()
+	faults := []error{p.stop(errClosed)}
+
+	p.mu.Lock()
+	sides, pods := p.sides(), slices.Collect(maps.Values(p.pods))
+	p.mu.Unlock()
+	for _, side := range sides {
+		faults = append(faults, side.watchers.Unwind())
+	}
+	if remove {
+		// The kernel takes its time to empty a namespace, and the names may be wanted
+		// again at once.
+		for _, pod := range pods {
+			faults = append(faults, pod.side.Remove(pod.index()))
+		}
+		faults = append(faults, p.removeRouter(), netdev.Unpin(p.manager.pin(p.key)))
+	}
+	for _, side := range sides {
+		faults = append(faults, side.filter.Close())
+	}
+	p.manager.leaveHost(p)
+	p.manager.forget(p)
+	return errors.Join(append(faults, p.bridge.Close())...)
+}
+
+// Health returns why pods cannot reach the fabric, or nil.
+func (p *Partition) Health() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.health()
+}
+
+func (p *Partition) health() error {
+	if p.instance == nil {
+		return p.problem
+	}
+	return p.instance.Health()
+}
+
+// Status describes a partition.
+type Status struct {
+	Key
+	Port     string            `json:"port,omitempty"` // mlx5_2:1, while the card is there
+	Mode     ipoib.Mode        `json:"mode"`
+	Problem  string            `json:"problem,omitempty"`
+	Pods     int               `json:"pods"`
+	Routed   bool              `json:"routed"`
+	Isolated bool              `json:"isolated"` // the port is a limited member
+	Filtered map[string]uint64 `json:"filtered"` // frames dropped by source filters, by reason
+	Instance *ipoib.Status     `json:"instance,omitempty"`
+}
+
+// Status describes the partition now.
+func (p *Partition) Status() Status {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	status := Status{Key: p.key, Port: p.portName, Mode: p.mode, Pods: len(p.pods), Routed: p.routed != nil, Filtered: make(map[string]uint64)}
+	if err := p.health(); err != nil {
+		status.Problem = err.Error()
+	}
+	if p.instance != nil {
+		status.Instance = new(p.instance.Status())
+	}
+	if p.ctx.Err() != nil {
+		return status
+	}
+	for _, side := range p.sides() {
+		status.Isolated = status.Isolated || side.filter.IsIsolated()
+		for reason, count := range side.filter.Counts() {
+			status.Filtered[string(reason)] += count
+		}
+	}
+	return status
+}
+
+// SetPromiscuous has the instance join all of the partition's groups, or stop.
+func (p *Partition) SetPromiscuous(on bool) error {
+	p.mu.Lock()
+	instance, was := p.instance, p.promiscuous
+	p.promiscuous = on
+	p.mu.Unlock()
+	if instance == nil {
+		return nil
+	}
+	err := instance.SetPromiscuous(on)
+	if err != nil {
+		p.mu.Lock()
+		p.promiscuous = was
+		p.mu.Unlock()
+	}
+	return err
+}

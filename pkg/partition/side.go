@@ -1,0 +1,85 @@
+package partition
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/ib-cni/ib-cni/pkg/partition/filter"
+	"github.com/ib-cni/ib-cni/pkg/partition/netdev"
+	"github.com/ib-cni/ib-cni/pkg/undo"
+)
+
+// A side is a namespace in which pods' veths end: the partition's own for bridged
+// pods, and the host's for routed ones.
+type side struct {
+	*netdev.Namespace
+	kind        filter.Kind
+	filter      *filter.Filter
+	watchers    undo.Stack
+	hearsClaims bool
+	pods        map[int]*pod // by the index of their link; guarded by Partition.mu
+}
+
+// openSide takes on the pods that a namespace has and attachments lists, and removes
+// the others. It needs p.mu, which holds the watchers back until it is done. If it
+// fails, the partition must end or close the side.
+func (p *Partition) openSide(namespace *netdev.Namespace, kind filter.Kind, attachments []Attachment) (*side, error) {
+	table, err := filter.Open(namespace.FD(), kind)
+	if err != nil {
+		return nil, err
+	}
+	s := &side{Namespace: namespace, kind: kind, filter: table, pods: make(map[int]*pod)}
+	lost := func() { p.reviewAll(s) }
+	if err := s.keep(s.WatchRemovals(func(link *netlink.LinkAttrs) { p.linkRemoved(s, link) }, lost)); err != nil {
+		return s, err
+	}
+	if err := s.keep(s.WatchFarEnds(func(far *netlink.LinkAttrs) { p.farEndChanged(s, far) }, lost)); err != nil {
+		return s, err
+	}
+	return s, p.adoptPods(s, attachments)
+}
+
+func (s *side) keep(watcher *netdev.Watcher, err error) error {
+	if err == nil {
+		s.watchers.Push(watcher.Close)
+	}
+	return err
+}
+
+func (p *Partition) adoptPods(s *side, attachments []Attachment) error {
+	links, err := netdev.Dump(s.LinkList)
+	if err != nil {
+		return fmt.Errorf("list pods' links: %w", err)
+	}
+	installed, err := s.filter.Installed()
+	if err != nil {
+		return err
+	}
+	known := make(map[string]Attachment)
+	for _, attachment := range attachments {
+		known[attachment.Link] = attachment
+	}
+	ports := make(map[int]filter.Port)
+	var faults []error
+	for _, link := range links {
+		attrs := link.Attrs()
+		attachment, isKnown := known[attrs.Name]
+		switch {
+		case isKnown:
+			pod, err := adoptPod(attachment, s, attrs, installed[attrs.Index])
+			if err != nil {
+				return err
+			}
+			p.enrol(pod)
+			s.pods[attrs.Index], ports[attrs.Index] = pod, pod.permit()
+			faults = append(faults, p.watchClaims(pod))
+			p.reviewSoon(pod)
+		case strings.HasPrefix(attrs.Name, filter.PodPrefix):
+			faults = append(faults, s.Remove(attrs.Index))
+		}
+	}
+	return errors.Join(append(faults, s.filter.Install(ports))...)
+}
