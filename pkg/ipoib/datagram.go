@@ -1,6 +1,7 @@
 package ipoib
 
 import (
+	"encoding/binary"
 	"time"
 
 	"github.com/ib-cni/ib-cni/pkg/datapath"
@@ -21,8 +22,7 @@ type cutter interface {
 
 // sendDatagrams puts a packet on the wire as RFC 4391 has it. No payload is
 // copied: the card gathers each segment from its header and the frame.
-func (l *lane) sendDatagrams(to datapath.Target, p *packet) {
-	to.QKey = l.link.broadcast.QKey
+func (l *lane) sendDatagrams(to *destination, p *packet) {
 	switch ip := p.payload(); {
 	case p.offload.LargestPacket(len(ip)) > l.link.mtu():
 		l.sendOversize(to, p)
@@ -38,7 +38,7 @@ func (l *lane) sendDatagrams(to datapath.Target, p *packet) {
 	}
 }
 
-func (l *lane) sendPieces(to datapath.Target, p *packet, pieces cutter) {
+func (l *lane) sendPieces(to *destination, p *packet, pieces cutter) {
 	for more := true; more; {
 		headers := l.worker.Allocate(smallBuffer)
 		if headers == nil {
@@ -51,7 +51,7 @@ func (l *lane) sendPieces(to datapath.Target, p *packet, pieces cutter) {
 }
 
 // sendBurst sends as many pieces as have room for their headers in one buffer.
-func (l *lane) sendBurst(to datapath.Target, p *packet, pieces cutter, headers *datapath.Buffer) (more bool) {
+func (l *lane) sendBurst(to *destination, p *packet, pieces cutter, headers *datapath.Buffer) (more bool) {
 	for room := headers.Bytes; len(room) >= encapsulationLen+offload.MaxHeaderLen; {
 		headerLen, payload, ok := pieces.Next(room[encapsulationLen:])
 		if !ok || !l.awaitDatagramRoom() {
@@ -73,14 +73,17 @@ func (l *lane) awaitDatagramRoom() bool {
 	return true
 }
 
-func (l *lane) postDatagram(to datapath.Target, head, body datapath.Part) {
+func (l *lane) postDatagram(to *destination, head, body datapath.Part) {
 	l.traffic.DatagramsSent.add(len(head.Bytes) + len(body.Bytes) - encapsulationLen)
-	l.datagrams.Add(to, head, body)
+	if t := l.in.tap.Load(); t != nil {
+		t.add(l.link.address, to.address.GID, etherType(binary.BigEndian.Uint16(head.Bytes)), head.Bytes[encapsulationLen:], body.Bytes)
+	}
+	l.datagrams.Add(datapath.Target{AH: to.ah, QPN: to.address.QPN, QKey: l.link.broadcast.QKey}, head, body)
 }
 
 // sendOversize does what a router does before a link of smaller MTU. Cards do not:
 // they send up to 4096 bytes whatever the group's MTU.
-func (l *lane) sendOversize(to datapath.Target, p *packet) {
+func (l *lane) sendOversize(to *destination, p *packet) {
 	ip := p.payload()
 	switch {
 	case p.control:

@@ -4,7 +4,6 @@ import (
 	"context"
 	"time"
 
-	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/hermon"
 )
 
@@ -30,7 +29,8 @@ type locator interface {
 // again it stays in use, so that flows do not depend on the subnet manager.
 type destination struct {
 	locator
-	target   datapath.Target // without an AH until located
+	address  LinkAddr
+	ah       *hermon.AH // nil until located
 	route    hermon.Route
 	held     holdQueue
 	lastUsed time.Duration
@@ -43,8 +43,8 @@ func (l *lane) sendTo(d *destination, p *packet) {
 	d.lastUsed = l.worker.Now()
 	l.checkWay(d)
 	switch {
-	case d.target.AH != nil:
-		l.sendDatagrams(d.target, p)
+	case d.ah != nil:
+		l.sendDatagrams(d, p)
 	case d.locating:
 		l.hold(&d.held, p, maxHeldUnresolved)
 	default:
@@ -82,7 +82,7 @@ func (l *lane) finishLocating(d *destination, route hermon.Route, ah *hermon.AH,
 		l.free(ah, d.release)
 		return
 	}
-	moved := ah != nil && d.target.AH != nil
+	moved := ah != nil && d.ah != nil
 	if ah != nil {
 		l.setWay(d, route, ah)
 	}
@@ -94,10 +94,10 @@ func (l *lane) finishLocating(d *destination, route hermon.Route, ah *hermon.AH,
 }
 
 func (l *lane) setWay(d *destination, route hermon.Route, ah *hermon.AH) {
-	if old := d.target.AH; old != nil {
+	if old := d.ah; old != nil {
 		l.free(old, nil)
 	}
-	d.target.AH, d.route = ah, route
+	d.ah, d.route = ah, route
 }
 
 // retire ends a destination. Its handle and membership outlast its pending sends.
@@ -107,8 +107,8 @@ func (l *lane) retire(d *destination) {
 		l.setWay(d, hermon.Route{}, nil)
 		return
 	}
-	l.free(d.target.AH, d.release)
-	d.target.AH = nil
+	l.free(d.ah, d.release)
+	d.ah = nil
 }
 
 func (l *lane) free(ah *hermon.AH, then func()) {

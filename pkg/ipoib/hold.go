@@ -1,6 +1,9 @@
 package ipoib
 
-import "slices"
+import (
+	"net/netip"
+	"slices"
+)
 
 // heldOverhead makes a queue of tiny packets fill up too.
 const heldOverhead = 256
@@ -10,18 +13,35 @@ const heldOverhead = 256
 type holdQueue struct {
 	packets []packet
 	bytes   int
+	// crowding counts the bytes that each sender has offered since the queue became half full.
+	crowding map[netip.Addr]int
 }
 
 func (q *holdQueue) isEmpty() bool { return len(q.packets) == 0 }
 
 func (l *lane) hold(q *holdQueue, p *packet, limit int) {
 	cost := len(p.frame) + heldOverhead
-	if q.bytes+cost > limit || l.held+cost > maxHeldPerLane || l.worker.held+cost > maxHeldPerWorker {
+	if q.bytes+cost > limit || l.held+cost > maxHeldPerLane || l.worker.held+cost > maxHeldPerWorker || q.isCrowdedBy(p, limit) {
 		l.drop(dropHoldFull)
 		return
 	}
 	l.chargeHold(q, cost)
 	q.packets = append(q.packets, packet{frame: slices.Clone(p.frame), offload: p.offload, control: p.control})
+}
+
+// isCrowdedBy keeps the last quarter of the queue from a sender that floods it, so
+// that the quiet ones beside it lose nothing.
+func (q *holdQueue) isCrowdedBy(p *packet, limit int) bool {
+	if q.bytes < limit/2 || p.control {
+		q.crowding = nil
+		return false
+	}
+	if q.crowding == nil {
+		q.crowding = make(map[netip.Addr]int)
+	}
+	sender, _ := ipAddresses(p.payload())
+	q.crowding[sender] += len(p.frame) + heldOverhead
+	return q.bytes > limit/4*3 && q.crowding[sender] > limit/8
 }
 
 func (l *lane) chargeHold(q *holdQueue, cost int) {

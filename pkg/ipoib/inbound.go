@@ -146,15 +146,15 @@ func (c *inbound) Receive(completion *hermon.Completion, buffer *datapath.Buffer
 		return
 	}
 	for len(message) > 0 && c.phase == phaseOpen {
-		length, ok := recordLength(message)
-		if !ok {
+		switch length, ok := recordLength(message); {
+		case !ok:
 			c.breakOff(dropMalformedFromFabric)
-		} else if length > len(message) {
+		case length > len(message):
 			c.length, c.missing = length, length
 			c.gather(message, buffer)
 			return
-		} else {
-			l.receiveRecord(message[:length], nil, length)
+		default:
+			c.receiveRecord(message[:length], nil, length)
 			message = message[length:]
 		}
 	}
@@ -168,7 +168,7 @@ func (c *inbound) gather(piece []byte, buffer *datapath.Buffer) {
 	l := c.lane
 	if c.missing -= len(piece); c.missing == 0 {
 		c.pieces = append(c.pieces, piece)
-		l.receiveRecord(c.pieces[0], c.pieces[1:], c.length)
+		c.receiveRecord(c.pieces[0], c.pieces[1:], c.length)
 		c.letGo()
 		return
 	}
@@ -194,7 +194,8 @@ func (c *inbound) Flush() { c.lane.Flush() }
 
 // receiveRecord is the only way in for a packet that is trusted without its
 // checksum: the connection's own CRCs have covered it.
-func (l *lane) receiveRecord(head []byte, rest [][]byte, length int) {
+func (c *inbound) receiveRecord(head []byte, rest [][]byte, length int) {
+	l := c.lane
 	var h offload.Header
 	kind, ip := etherType(binary.BigEndian.Uint16(head[etherTypeAt:])), head[payloadAt:]
 	if !isIP(kind, ip) || isND(ip) || h.Decode(head, ethernetLen) != nil || h.Check(ip, length-payloadAt) != nil {
@@ -202,6 +203,9 @@ func (l *lane) receiveRecord(head []byte, rest [][]byte, length int) {
 		return
 	}
 	l.traffic.FramesReceived.add(length - payloadAt)
+	if t := l.in.tap.Load(); t != nil {
+		t.add(c.key.from, l.link.address.GID, kind, ip, rest...)
+	}
 	l.deliver(h, head[payloadAt-offload.JumboOptionLen:], rest, length-payloadAt, false)
 }
 

@@ -29,6 +29,8 @@ type Instance struct {
 	addresses addressTable
 	listeners listenerTable
 	joins     joinTable
+	tap       atomic.Pointer[tap]
+	awaited   sync.Map // by ProbePeer: a chan LinkAddr for each netip.Addr
 
 	ctx      context.Context
 	tasks    sync.WaitGroup
@@ -37,8 +39,8 @@ type Instance struct {
 
 // Start joins a partition and starts to carry its traffic.
 func (e *Engine) Start(ctx context.Context, config Config) (_ *Instance, err error) {
-	if len(config.Uplinks) != len(e.workers) {
-		return nil, fmt.Errorf("%d uplinks for %d workers", len(config.Uplinks), len(e.workers))
+	if len(config.Uplinks) == 0 || len(config.Uplinks) > MaxWorkers {
+		return nil, fmt.Errorf("an instance takes 1 to %d uplinks, not %d", MaxWorkers, len(config.Uplinks))
 	}
 	if _, _, err := e.port.PKeyFor(config.PKey); err != nil {
 		return nil, err
@@ -61,8 +63,8 @@ func (e *Engine) Start(ctx context.Context, config Config) (_ *Instance, err err
 	if err != nil {
 		return nil, err
 	}
-	for number, w := range e.workers {
-		l, err := newLane(in, number, w, view)
+	for number := range config.Uplinks {
+		l, err := newLane(in, number, e.workers[number%len(e.workers)], view)
 		if err != nil {
 			return nil, err
 		}

@@ -52,9 +52,11 @@ type FrameLimits struct {
 type Config struct {
 	PKey ib.PKey
 	Mode Mode
-	// Uplinks has one for each of the engine's workers. They stay the caller's.
+	// Uplinks are best one for each of the engine's workers. They stay the caller's.
 	Uplinks []Uplink
 	Limits  FrameLimits
 	// OnChange, if set, is told when Health, Limited or MTU change. It must not block.
 	OnChange func()
+	// Inheritance, if set, starts the instance paused, to take over from another.
+	Inheritance *Inheritance
 }

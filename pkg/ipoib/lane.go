@@ -31,6 +31,7 @@ type lane struct {
 	link      *link
 	datagrams *datapath.SendQueue
 	resetting bool // the datagram queue pair takes no sends
+	paused    bool // another instance has the uplink
 	stopped   bool
 	sweeping  bool
 
@@ -83,6 +84,9 @@ func newLane(in *Instance, number int, w *worker, view link) (*lane, error) {
 func (l *lane) start(view *link) error {
 	l.link = view
 	l.worker.Listen(l.qp.Number(), l)
+	if l.paused = l.in.config.Inheritance != nil; l.paused {
+		return nil
+	}
 	return l.worker.AddUplink(l.uplink, l)
 }
 

@@ -137,6 +137,9 @@ func (in *Instance) tendListeners() {
 }
 
 func (in *Instance) query() {
+	if in.lanes[0].paused {
+		return
+	}
 	igmp, mld := generalQueries(answerTime)
 	in.lanes[0].tellPods(multicastMAC(allHosts), typeIPv4, igmp)
 	in.lanes[0].tellPods(multicastMAC(allNodes), typeIPv6, mld)

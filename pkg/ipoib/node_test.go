@@ -40,6 +40,8 @@ var testSizes = datapath.Sizes{
 
 var fullLimits = FrameLimits{IPv4: MaxFrame, IPv6: MaxFrame, UDP: true}
 
+var oneRing = binary.NativeEndian.AppendUint64(nil, 1)
+
 type memoryUplink struct {
 	bell    int
 	written func(parts [][]byte)
@@ -53,8 +55,7 @@ func (u *memoryUplink) put(frames ...[]byte) {
 	u.mu.Lock()
 	u.waiting = append(u.waiting, frames...)
 	u.mu.Unlock()
-	one := [8]byte{1}
-	_, _ = unix.Write(u.bell, one[:])
+	_, _ = unix.Write(u.bell, oneRing)
 }
 
 func (u *memoryUplink) Peek(lengths []int) int {
@@ -109,6 +110,8 @@ type nodeOptions struct {
 	limits  FrameLimits
 	sizes   *datapath.Sizes
 	written func(parts [][]byte) // in place of node.frames
+	// predecessor is the node whose pod and uplinks this one is to take over.
+	predecessor *node
 }
 
 func startNode(t testing.TB, fabric *fabrictest.Fabric, number byte, options nodeOptions) *node {
@@ -131,7 +134,11 @@ func startNode(t testing.TB, fabric *fabrictest.Fabric, number byte, options nod
 	engine, err := NewEngine(fabric.Port(t, n.guid), EngineConfig{Workers: max(options.workers, 1), Log: log, sizes: options.sizes})
 	must(t, err)
 	config := Config{PKey: testPKey, Mode: options.mode, Limits: options.limits}
-	for range engine.Workers() {
+	if old := options.predecessor; old != nil {
+		n.mac, n.frames, n.uplinks = old.mac, old.frames, old.uplinks
+		config.Uplinks, config.Inheritance = old.config.Uplinks, new(old.Bequeath())
+	}
+	for range engine.Workers() - len(n.uplinks) {
 		bell, err := unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
 		must(t, err)
 		t.Cleanup(func() { unix.Close(bell) })

@@ -16,7 +16,6 @@ const peerLinger = 2 * time.Second
 type peer struct {
 	destination
 	lane    *lane
-	address LinkAddr
 	pathMTU atomic.Uint32 // an ib.MTU, set by locate
 
 	neighbours int
@@ -40,8 +39,8 @@ func (l *lane) peerAt(address LinkAddr) *peer {
 		l.evictNeighbour()
 		return nil
 	}
-	p = &peer{lane: l, address: address}
-	p.locator, p.target.QPN, p.lastUsed = p, address.QPN, l.worker.Now()
+	p = &peer{lane: l}
+	p.destination = destination{locator: p, address: address, lastUsed: l.worker.Now()}
 	l.peers[address] = p
 	l.sweepSoon()
 	return p
@@ -71,7 +70,7 @@ func (p *peer) release() {}
 
 // heardFrom notices that a peer has a new LID, of which only the peer is told.
 func (p *peer) heardFrom(lid ib.LID) {
-	if p.target.AH != nil && p.route.DLID != lid && p.route.DLID != 0 {
+	if p.ah != nil && lid != 0 && p.route.DLID != lid && p.route.DLID != 0 {
 		p.renewPath()
 	}
 }

@@ -52,12 +52,19 @@ func (l *lane) Receive(completion *hermon.Completion, buffer *datapath.Buffer) {
 	if completion.HasGRH {
 		from.address.GID, from.toGroup = ib.SourceGID(datagram), ib.DestinationGID(datagram).IsMulticast()
 	}
-	if from.toGroup && l.isOwn(from.address) {
+	if from.toGroup && (l.paused || l.isOwn(from.address) || l.in.isPredecessor(from.address)) {
 		l.drop(dropOwnMulticast)
 		return
 	}
 	kind, payload := etherType(binary.BigEndian.Uint16(datagram[ib.GRHLen:])), datagram[datagramPayloadAt:]
 	l.traffic.DatagramsReceived.add(len(payload))
+	if t := l.in.tap.Load(); t != nil {
+		to := l.link.address.GID
+		if from.toGroup {
+			to = ib.DestinationGID(datagram)
+		}
+		t.add(from.address, to, kind, payload)
+	}
 	switch {
 	case isIP(kind, payload) && !isND(payload):
 		l.arrivals.coalescer.Add(payload)

@@ -23,7 +23,6 @@ var (
 type sendGroup struct {
 	destination
 	lane       *lane
-	mgid       ib.GID
 	membership *subnet.Membership // touched only off the worker
 	absent     bool
 }
@@ -45,8 +44,8 @@ func (l *lane) sendToGroup(mgid ib.GID, p *packet) {
 		if mgid != l.link.broadcast.MGID && !l.mayLookUpGroup(p.source()) {
 			return
 		}
-		g = &sendGroup{lane: l, mgid: mgid}
-		g.locator, g.target.QPN = g, ib.MulticastQPN
+		g = &sendGroup{lane: l}
+		g.destination = destination{locator: g, address: LinkAddr{QPN: ib.MulticastQPN, GID: mgid}}
 		l.groups[mgid] = g
 		l.sweepSoon()
 	} else if g.absent && l.worker.Now() >= g.retryAt && !g.locating && !l.budgetOf(p.source()).lookups.Allow() {
@@ -69,12 +68,12 @@ func (l *lane) mayLookUpGroup(pod MAC) bool {
 func (g *sendGroup) locate(ctx context.Context) (hermon.Address, error) {
 	l := g.lane
 	broadcast := l.in.link.Load().broadcast
-	if g.mgid == broadcast.MGID {
+	if g.address.GID == broadcast.MGID {
 		return broadcast.Address, nil
 	}
 	if g.membership == nil {
 		var err error
-		g.membership, err = l.in.engine.subnet.Join(ctx, broadcast, g.mgid, subnet.RoleSendOnly, func() { l.do(g.doubt) })
+		g.membership, err = l.in.engine.subnet.Join(ctx, broadcast, g.address.GID, subnet.RoleSendOnly, func() { l.do(g.doubt) })
 		if err != nil {
 			return hermon.Address{}, err
 		}
@@ -94,7 +93,7 @@ func (g *sendGroup) undeliverable(p *packet) {
 			if group.Is4() {
 				routers = allRouters4
 			}
-			if mgid := ib.IPMulticastMGID(g.lane.link.broadcast.MGID, routers); mgid != g.mgid {
+			if mgid := ib.IPMulticastMGID(g.lane.link.broadcast.MGID, routers); mgid != g.address.GID {
 				g.lane.sendToGroup(mgid, p)
 				return
 			}

@@ -101,7 +101,7 @@ func (l *lane) seekPod(addr netip.Addr) {
 }
 
 func (l *lane) sayARP(to MAC, m arpMessage) {
-	l.compose(to, agentMAC, typeARP, ipoibARP.marshal(m), l.route)
+	l.say(to, typeARP, ipoibARP.marshal(m))
 }
 
 func (l *lane) sayND(m ndMessage) {
@@ -109,5 +109,11 @@ func (l *lane) sayND(m ndMessage) {
 	if m.destination.IsMulticast() {
 		to = multicastMAC(m.destination)
 	}
-	l.compose(to, agentMAC, typeIPv6, ipoibND.marshal(m), l.route)
+	l.say(to, typeIPv6, ipoibND.marshal(m))
+}
+
+func (l *lane) say(to MAC, kind etherType, message []byte) {
+	if !l.paused { // or it would draw peers away from the instance that is not
+		l.compose(to, agentMAC, kind, message, l.route)
+	}
 }

@@ -147,6 +147,9 @@ func (l *lane) hear(r resolution, from origin, hardware []byte) (pod MAC, concer
 	if from.address == l.link.address {
 		return MAC{}, false
 	}
+	if hardware != nil {
+		l.in.noteAnswer(r.subject, from.address)
+	}
 	verdict := l.in.addresses.judge(r, from.address, l.link.address)
 	if verdict.conflict {
 		l.later(func() { l.in.watchConflict(r.subject) })
@@ -159,7 +162,7 @@ func (l *lane) hear(r resolution, from origin, hardware []byte) (pod MAC, concer
 			}
 		}
 	}
-	if verdict.answer {
+	if verdict.answer && !l.paused {
 		l.later(func() { l.answer(r, from.address, verdict.conflict || r.isProbe()) })
 	}
 	return verdict.pod, verdict.pod != MAC{}
