@@ -11,12 +11,13 @@ import (
 // be readable, then Drain.
 type Channel struct {
 	object
+	device *Device
 	driver ChannelDriver
 }
 
 // CreateChannel makes a completion channel.
 func (d *Device) CreateChannel() (*Channel, error) {
-	c := &Channel{}
+	c := &Channel{device: d}
 	err := c.create("completion channel", func() (err error) {
 		if c.driver, err = d.driver.CreateChannel(); err != nil {
 			return fmt.Errorf("create a completion channel: %w", err)
@@ -71,6 +72,9 @@ func (d *Device) CreateCQ(config CQConfig) (*CQ, error) {
 	parents := []*object{&d.object}
 	var channel ChannelDriver
 	if config.Channel != nil {
+		if config.Channel.device != d {
+			return nil, fmt.Errorf("%w: the completion channel belongs to another card", ErrInvalid)
+		}
 		parents, channel = append(parents, &config.Channel.object), config.Channel.driver
 	}
 	cq := &CQ{device: d, granted: CQConfig{Channel: config.Channel}}

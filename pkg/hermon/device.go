@@ -1,6 +1,7 @@
 package hermon
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -67,12 +68,18 @@ func (d *Device) query() (err error) {
 	if d.info, err = d.driver.Query(); err != nil {
 		return fmt.Errorf("query %s: %w", d.name, err)
 	}
+	// A port that cannot be queried counts as down, and spoils no other.
+	var faults []error
 	for i := range d.info.Ports {
 		port := &Port{device: d, number: PortNumber(i + 1)}
+		port.info.Store(&PortInfo{State: PortDown})
 		if _, err := port.Refresh(); err != nil {
-			return err
+			faults = append(faults, err)
 		}
 		d.ports = append(d.ports, port)
+	}
+	if len(faults) == len(d.ports) {
+		return errors.Join(append(faults, fmt.Errorf("%s has no port that answers", d.name))...)
 	}
 	return nil
 }

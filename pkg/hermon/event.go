@@ -48,16 +48,22 @@ type Subscription struct {
 	wake chan struct{}
 	done chan struct{}
 
+	closing sync.Once
+
 	mu      sync.Mutex
 	pending []Event
 }
 
 // Subscribe calls handle with the port's events and those of its card and the
-// card's queue pairs.
+// card's queue pairs. On a card that has failed already, it starts with
+// [EventDeviceFatal].
 func (p *Port) Subscribe(handle func(Event)) *Subscription {
 	s := &Subscription{port: p, wake: make(chan struct{}, 1), done: make(chan struct{})}
 	p.device.subscribersMu.Lock()
 	p.device.subscribers[s] = struct{}{}
+	if p.device.Failed() {
+		s.enqueue(Event{Kind: EventDeviceFatal})
+	}
 	p.device.subscribersMu.Unlock()
 	go func() {
 		defer close(s.done)
@@ -81,7 +87,7 @@ func (s *Subscription) Close() {
 	d.subscribersMu.Lock()
 	delete(d.subscribers, s)
 	d.subscribersMu.Unlock()
-	close(s.wake)
+	s.closing.Do(func() { close(s.wake) })
 	<-s.done
 }
 
@@ -91,7 +97,7 @@ func (d *Device) readEvents() {
 		event, err := d.driver.NextEvent()
 		if err != nil {
 			// Unless we closed it, the card was taken from under us.
-			if !d.isClosed() {
+			if d.checkOpen() == nil {
 				d.publish(Event{Kind: EventDeviceFatal})
 			}
 			return
@@ -110,15 +116,18 @@ func (d *Device) publish(event Event) {
 	d.subscribersMu.Lock()
 	defer d.subscribersMu.Unlock()
 	for s := range d.subscribers {
-		if event.Port != 0 && event.Port != s.port.number {
-			continue
+		if event.Port == 0 || event.Port == s.port.number {
+			s.enqueue(event)
 		}
-		s.mu.Lock()
-		s.pending = append(s.pending, event)
-		s.mu.Unlock()
-		select {
-		case s.wake <- struct{}{}:
-		default:
-		}
+	}
+}
+
+func (s *Subscription) enqueue(event Event) {
+	s.mu.Lock()
+	s.pending = append(s.pending, event)
+	s.mu.Unlock()
+	select {
+	case s.wake <- struct{}{}:
+	default:
 	}
 }

@@ -44,10 +44,14 @@ func (o *object) hold() error {
 	return nil
 }
 
-func (o *object) isClosed() bool {
+// checkOpen keeps a late call away from a driver's freed memory.
+func (o *object) checkOpen() error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return o.closed
+	if o.closed {
+		return fmt.Errorf("%s is %w", o.kind, ErrClosed)
+	}
+	return nil
 }
 
 func (o *object) release() {

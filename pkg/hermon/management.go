@@ -3,6 +3,7 @@ package hermon
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/ib-cni/ib-cni/pkg/ib"
@@ -20,7 +21,8 @@ type MADAddress struct {
 // The kernel owns the upper half of each transaction ID.
 type SAChannel interface {
 	// Send sends one MAD, once. A response is passed on only within timeout; zero
-	// means that none is expected.
+	// means that none is expected. Until then the kernel refuses another request
+	// with the same transaction ID.
 	Send(to MADAddress, mad []byte, timeout time.Duration) error
 	// Receive blocks for a response or a Report. An RMPP transfer arrives whole:
 	// one header, then all the records. Close interrupts it with an error.
@@ -33,6 +35,9 @@ type SAChannel interface {
 // OpenSA opens a channel to the subnet administrator. Close it before the
 // device. RoCE ports have none.
 func (p *Port) OpenSA() (SAChannel, error) {
+	if p.Info().RoCE {
+		return nil, fmt.Errorf("%w: %s is a RoCE port, which has no subnet administrator", ErrInvalid, p)
+	}
 	channel, err := p.device.driver.OpenSA(p.number)
 	return channel, explainAccess("open the management channel of "+p.String(), "umad", err)
 }

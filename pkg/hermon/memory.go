@@ -66,7 +66,7 @@ type Span struct {
 }
 
 // Span describes part of mr.Bytes. The card refuses any other memory with
-// [StatusLocalProtection].
+// [StatusLocalProtection], except in a message so short that it is sent inline.
 func (mr *MR) Span(part []byte) Span {
 	return Span{Addr: uint64(uintptr(unsafe.Pointer(unsafe.SliceData(part)))), Length: uint32(len(part)), LKey: mr.lkey}
 }

@@ -88,8 +88,8 @@ func (p *Port) Info() PortInfo { return *p.info.Load() }
 func (p *Port) Refresh() (PortInfo, error) {
 	p.device.querying.Lock()
 	defer p.device.querying.Unlock()
-	if p.device.isClosed() {
-		return PortInfo{}, fmt.Errorf("%s is %w", p.device.kind, ErrClosed)
+	if err := p.device.checkOpen(); err != nil {
+		return PortInfo{}, err
 	}
 	info, err := p.device.driver.QueryPort(p.number)
 	if err != nil {

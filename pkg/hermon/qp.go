@@ -1,6 +1,7 @@
 package hermon
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -108,6 +109,9 @@ func (qp *QP) Granted() QPConfig { return qp.granted }
 
 // Query asks the card for the state and the attributes.
 func (qp *QP) Query() (QPAttr, error) {
+	if err := qp.checkOpen(); err != nil {
+		return QPAttr{}, err
+	}
 	attr, err := qp.driver.Query()
 	if err != nil {
 		return attr, fmt.Errorf("query queue pair %s: %w", qp.Number(), err)
@@ -119,6 +123,9 @@ func (qp *QP) Query() (QPAttr, error) {
 func (qp *QP) Modify(attr QPAttr, mask QPMask) error {
 	qp.changing.Lock()
 	defer qp.changing.Unlock()
+	if err := qp.checkOpen(); err != nil {
+		return err
+	}
 	from := QPState(qp.state.Load())
 	if from >= StateRTR { // only a running queue pair fails by itself
 		current, err := qp.Query()
@@ -192,4 +199,10 @@ func (qp *QP) PostReceive(batch []Receive) (int, error) {
 
 // Close frees the queue pair, unless it is attached to a group. Its requests are
 // forgotten, and its completions that were not polled may be.
-func (qp *QP) Close() error { return qp.destroy(qp.driver) }
+func (qp *QP) Close() error {
+	err := qp.destroy(qp.driver)
+	if !errors.Is(err, ErrBusy) {
+		qp.state.Store(uint32(StateReset)) // in which a late post is refused
+	}
+	return err
+}

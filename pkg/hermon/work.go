@@ -43,7 +43,7 @@ type Completion struct {
 
 	// The sender of a datagram.
 	SourceQPN ib.QPN
-	SourceLID ib.LID
+	SourceLID ib.LID // meaningless on RoCE
 	HasGRH    bool
 }
 
