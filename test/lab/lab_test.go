@@ -91,6 +91,32 @@ func TestCloseLeavesNothing(t *testing.T) {
 	}
 }
 
+func TestPodsOutliveTheirAgent(t *testing.T) {
+	const partitions = "Default=0x7fff, ipoib : ALL=full;\n"
+	l, err := lab.New(lab.Config{Partitions: partitions})
+	must(t, err)
+	t.Cleanup(func() { must(t, l.Close()) })
+	node, err := l.AddNode("node", lab.NodeConfig{})
+	must(t, err)
+	must(t, node.Restart())
+	var status map[string]any
+	must(t, node.Status(&status))
+	var pods [2]*lab.Pod
+	for i := range pods {
+		pods[i], err = node.AddPod(fmt.Sprint("pod-", i), `{"cniVersion": "1.0.0", "name": "lab", "plugins": [
+			{"type": "ib-cni", "pkey": "0xffff", "subnets": ["10.1.0.0/24"], "ranges": ["10.1.0.0/24"]}]}`)
+		must(t, err)
+	}
+	must(t, node.SetLink(false))
+	must(t, l.Fabric.SetPartitions(partitions))
+	must(t, l.Fabric.AwaitLog("reread"))
+	must(t, node.Agent.Kill())
+
+	ctx, cancel := context.WithTimeout(t.Context(), lab.Patience)
+	defer cancel()
+	must(t, pods[0].Ping(ctx, pods[1].IPv4(), 56))
+}
+
 func TestAwaitReportsTheLogOfADeadProcess(t *testing.T) {
 	l, _, _ := kernelPods(t)
 	p, err := l.Start("short-lived", exec.Command("echo", "last words"))
