@@ -51,27 +51,26 @@ func ipNet(prefix netip.Prefix) net.IPNet {
 	return net.IPNet{IP: prefix.Addr().AsSlice(), Mask: net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen())}
 }
 
-// expected returns what prevResult says of our interface, for CHECK.
-func expected(config *api.Config, args *skel.CmdArgs) (addresses []api.Address, routes []api.Route, err error) {
+// listedAddresses returns those that prevResult gives our interface.
+func listedAddresses(config *api.Config, args *skel.CmdArgs) (addresses []api.Address, err error) {
 	var result struct {
 		Interfaces []current.Interface
 		IPs        []struct {
 			api.Address
 			Interface *int
 		}
-		Routes []api.Route
 	}
 	if err := config.PrevResult(&result); err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	index := slices.IndexFunc(result.Interfaces, func(link current.Interface) bool { return link.Name == args.IfName && link.Sandbox != "" })
 	if index < 0 {
-		return nil, nil, api.Errorf(types.ErrInvalidNetworkConfig, `"prevResult" does not list the interface %q: CHECK needs the result of ADD`, args.IfName)
+		return nil, api.Errorf(types.ErrInvalidNetworkConfig, `"prevResult" does not list the interface %q: CHECK needs the result of ADD`, args.IfName)
 	}
 	for _, ip := range result.IPs {
 		if ip.Interface != nil && *ip.Interface == index {
 			addresses = append(addresses, ip.Address)
 		}
 	}
-	return addresses, result.Routes, nil
+	return addresses, nil
 }

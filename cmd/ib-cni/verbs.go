@@ -105,7 +105,7 @@ func check(args *skel.CmdArgs) error {
 		return err
 	}
 	request := api.Request{Verb: api.Check, Key: keyOf(config, args)}
-	if request.Addresses, request.Routes, err = expected(config, args); err != nil {
+	if request.Addresses, err = listedAddresses(config, args); err != nil {
 		return err
 	}
 	namespace, err := openNamespace(args.Netns)

@@ -26,13 +26,13 @@ func (a *Agent) check(ctx context.Context, request *api.Request, namespace *os.F
 	if at == nil {
 		return api.Errorf(types.ErrUnknownContainer, "the container has no %q on the network %q: it was never added, or its link is gone", request.Key.IfName, request.Key.Network)
 	}
-	// Later plugins may have added addresses and taken routes away.
-	expected := at.Link
-	expected.Addresses = prefixesOf(request.Addresses)
-	expected.Routes = slices.DeleteFunc(slices.Clone(expected.Routes), func(route partition.Route) bool {
-		return !slices.ContainsFunc(request.Routes, func(listed api.Route) bool { return listed.Dst.Masked() == route.Dst })
-	})
-	if err := at.site.plumbing.Check(expected, namespace); err != nil {
+	for _, address := range at.Link.Addresses {
+		// Later plugins may have added others.
+		if !slices.Contains(prefixesOf(request.Addresses), address) {
+			return api.Errorf(api.CodeBroken, `%q was given %v, but "prevResult" has %v`, request.Key.IfName, address, prefixesOf(request.Addresses))
+		}
+	}
+	if err := at.site.plumbing.Check(at.Link, namespace); err != nil {
 		return api.Typed(err, api.CodeBroken)
 	}
 	return nil

@@ -121,8 +121,10 @@ func (a *Agent) tryEnter(ctx context.Context, network *api.Network) (*site, erro
 		site = a.newSite(key, plumbing, network)
 	} else if err := site.admit(network); err != nil {
 		return nil, err
-	} else if err := site.plumbing.Health(); err != nil {
+	} else if err := site.plumbing.Health(); errors.Is(err, partition.ErrTryLater) {
 		return nil, err
+	} else if err != nil {
+		return nil, fmt.Errorf("%w: %w", partition.ErrTryLater, err)
 	}
 	a.use(site, network)
 	return site, nil

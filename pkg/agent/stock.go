@@ -114,7 +114,7 @@ func (b *book) grow(ctx context.Context, s *stock) error {
 	case err == nil && !slices.Contains(s.pool.Blocks(), block):
 		s.pool.Add(block)
 	case errors.Is(err, ipam.ErrExhausted) && s.conflict != nil && len(b.foreign) > 0:
-		return fmt.Errorf("%w in %v, of which other hosts use some (%s): give each node its own \"ranges\"", err, ranges(s.pool.Blocks()), s.conflict.Error())
+		return fmt.Errorf("%w in %v, where other hosts answer too: %s", err, ranges(s.pool.Blocks()), s.conflict.Error())
 	case errors.Is(err, ipam.ErrExhausted):
 		return fmt.Errorf("%w in %v: delete pods, or widen this node's \"ranges\"", err, ranges(s.pool.Blocks()))
 	}

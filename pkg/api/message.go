@@ -90,7 +90,7 @@ type Request struct {
 	// Addresses are those that the pod asks for or a delegate chose (ADD), or those
 	// that it should have (CHECK).
 	Addresses []Address `json:"addresses,omitempty"`
-	Routes    []Route   `json:"routes,omitempty"` // the delegate's (ADD), or those of the result (CHECK)
+	Routes    []Route   `json:"routes,omitempty"` // the delegate's
 
 	Keep []ID `json:"keep,omitempty"` // GC
 }
