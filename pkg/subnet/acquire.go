@@ -27,6 +27,7 @@ type claim struct {
 	role        Role
 	want        Group
 	established bool
+	held        bool
 	since       time.Time // an older view of the host's interfaces will not do
 }
 

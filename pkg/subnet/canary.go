@@ -2,6 +2,7 @@ package subnet
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -27,11 +28,8 @@ var canaryEntry = entry{CanaryMGID, ib.DefaultPKey, ib.JoinFull}
 // SA knows it, it knows them. An IPoIB group would not do, since the kernel may
 // rejoin that by itself. The kernel never joins this one, so deleting it is safe.
 type canary struct {
-	plantings atomic.Uint64
-
-	// Owned by the guard.
-	seen          bool // at the last check
-	refusedChecks int
+	plantings     atomic.Uint64
+	refusedChecks int // owned by the guard
 
 	mu       sync.Mutex // held across requests
 	epoch    uint64     // in which it was planted or refused; zero if neither
@@ -58,12 +56,15 @@ func (s *Subnet) plantCanary() error {
 	c.mayBeSet = true
 	s.journal.add(canaryEntry)
 	_, err := s.set(s.ctx, createMask, canaryGroup, ib.JoinFull)
+	if err == nil {
+		err = s.findCanary(s.ctx) // an SA that never shows it would seem to restart at every check
+	}
 	if err != nil && !isRefusal(err) {
 		c.failure, c.failedAt = err, time.Now()
 		return err
 	}
 	if err != nil && !c.refused {
-		s.log.WithError(err).Warnf("Cannot join group %s: an unannounced restart of the subnet manager will be slow to heal", CanaryMGID)
+		s.log.WithError(err).Warnf("Cannot join and look up group %s: an unannounced restart of the subnet manager will be slow to heal", CanaryMGID)
 	}
 	c.epoch, c.smLID, c.refused = epoch, s.port.Info().SMLID, err != nil
 	c.plantings.Add(1)
@@ -73,7 +74,6 @@ func (s *Subnet) plantCanary() error {
 // checkCanary reports whether the SA has lost the port's memberships.
 func (s *Subnet) checkCanary(ctx context.Context) (lost bool, err error) {
 	c, plantings := &s.canary, s.canary.plantings.Load()
-	c.seen = false
 	if err := s.plantCanary(); err != nil || plantings != c.plantings.Load() {
 		return false, err
 	}
@@ -87,12 +87,22 @@ func (s *Subnet) checkCanary(ctx context.Context) (lost bool, err error) {
 		}
 		return false, nil
 	}
-	found, err := s.table(ctx, ib.MCMemberMGID|ib.MCMemberPortGID, canaryGroup)
-	if err != nil || epoch != s.epoch.Load() {
-		return false, err
+	err = s.findCanary(ctx)
+	switch {
+	case epoch != s.epoch.Load():
+		return false, nil
+	case errors.Is(err, ib.StatusNoRecords):
+		return true, nil
 	}
-	c.seen = len(found) > 0
-	return !c.seen || smLID != s.port.Info().SMLID, nil
+	return err == nil && smLID != s.port.Info().SMLID, err
+}
+
+func (s *Subnet) findCanary(ctx context.Context) error {
+	found, err := s.table(ctx, ib.MCMemberMGID|ib.MCMemberPortGID, canaryGroup)
+	if err == nil && len(found) == 0 {
+		return ib.StatusNoRecords
+	}
+	return err
 }
 
 func (s *Subnet) removeCanary(ctx context.Context) {
@@ -107,11 +117,4 @@ func (s *Subnet) removeCanary(ctx context.Context) {
 		c.mayBeSet = false
 		s.journal.remove(canaryEntry)
 	}
-}
-
-func (s *Subnet) checkNotAbandoned() error {
-	if s.abandoned.Load() {
-		return errAbandoned
-	}
-	return nil
 }

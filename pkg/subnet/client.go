@@ -210,8 +210,8 @@ func (x *exchange) await(ctx context.Context) (done bool, err error) {
 				continue
 			}
 			heard = true
-			if done, err := x.judge(reply); done {
-				return true, err
+			if x.accept(reply) {
+				return true, reply.Status.Err()
 			}
 			continue
 		case <-timer.C:
@@ -228,18 +228,20 @@ func (x *exchange) await(ctx context.Context) (done bool, err error) {
 	}
 }
 
-func (x *exchange) judge(reply ib.MAD) (done bool, err error) {
-	if reply.Status&ib.StatusBusy != 0 {
+// accept reports whether reply is the SA's last word.
+func (x *exchange) accept(reply ib.MAD) bool {
+	switch {
+	case reply.Status&ib.StatusBusy != 0:
 		x.fault = errors.New("it says that it is busy")
-		return false, nil
+	case reply.Status == ib.StatusOK && x.read != nil:
+		x.fault = x.read(reply)
+	default:
+		x.fault = nil
 	}
-	if reply.Status == ib.StatusOK && x.read != nil {
-		if x.fault = x.read(reply); x.fault != nil {
-			return false, nil
-		}
+	if x.fault == nil {
+		x.answers.Add(1)
 	}
-	x.answers.Add(1)
-	return true, reply.Status.Err()
+	return x.fault == nil
 }
 
 func (x *exchange) follow(reply ib.MAD) error {

@@ -215,7 +215,7 @@ func (s *Subnet) fill(g *group, role Role) error {
 	if current := s.groups[broadcast.MGID]; current != nil && current.known != (Group{}) {
 		broadcast = current.known
 	}
-	c := claim{group: g, role: role, want: broadcast.sibling(g.mgid), established: t.established, since: g.woken}
+	c := claim{group: g, role: role, want: broadcast.sibling(g.mgid), established: t.established, held: t.held, since: g.woken}
 	s.mu.Unlock()
 
 	got, err := s.acquire(c)

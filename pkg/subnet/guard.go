@@ -36,7 +36,7 @@ func (s *Subnet) doubt(lost bool) {
 
 // guard notices an SM that has restarted or failed over without an event.
 func (s *Subnet) guard(ctx context.Context) {
-	for silent, suspicions := false, 0; ; {
+	for silent := false; ; {
 		lost, err := s.inspect(ctx)
 		if ctx.Err() != nil {
 			return
@@ -51,15 +51,9 @@ func (s *Subnet) guard(ctx context.Context) {
 			s.hurry()
 		}
 
-		switch {
-		case lost:
-			// An SA that never shows the canary must not be flooded with joins.
-			if suspicions++; suspicions <= 3 || suspicions%repeatExposed == 0 {
-				s.log.Info("The subnet manager has forgotten this port: joining all groups again")
-				s.doubt(true)
-			}
-		case err == nil && s.canary.seen:
-			suspicions = 0
+		if lost {
+			s.log.Info("The subnet manager has forgotten this port: joining all groups again")
+			s.doubt(true)
 		}
 
 		period := s.timing.guard

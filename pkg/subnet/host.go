@@ -114,7 +114,7 @@ func (s *Subnet) repeatJoins(now time.Time) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, g := range s.groups {
-		if g.wake == nil && !g.repeatAt.IsZero() && g.repeatAt.Before(now) {
+		if !g.repeatAt.IsZero() && g.repeatAt.Before(now) {
 			g.repeatAt = time.Time{}
 			g.doubt()
 			s.wake(g)

@@ -98,9 +98,12 @@ func (j *journal) check(err error) {
 // inherit takes over what a predecessor left, once there has been time to claim it
 // again. The workers then release whatever nobody wants.
 func (s *Subnet) inherit(ctx context.Context) {
-	if s.journal == nil || !sleep(ctx, s.timing.grace, nil) {
-		return
+	if s.journal != nil && sleep(ctx, s.timing.grace, nil) {
+		s.adoptJournal()
 	}
+}
+
+func (s *Subnet) adoptJournal() {
 	for _, e := range s.journal.entries() {
 		if e == canaryEntry {
 			s.canary.mu.Lock()

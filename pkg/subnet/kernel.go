@@ -41,7 +41,11 @@ func (s *Subnet) count(c claim, iface hermon.KernelInterface, state ib.JoinState
 			g.disturbed = true
 		}
 	}
-	membership, joined := s.joinKernel(g, iface, state)
+	patience := s.timing.patience
+	if c.established && !c.held {
+		patience = 2 * firstRepeat // traffic waits, and the kernel takes 3 s to repeat a lost join
+	}
+	membership, joined := s.joinKernel(g, iface, state, patience)
 	if !joined {
 		return 0
 	}
@@ -86,11 +90,11 @@ func (s *Subnet) uncount(t *seat) bool {
 }
 
 // joinKernel may fail quietly, as a join by MAD follows and gives a better reason.
-func (s *Subnet) joinKernel(g *group, iface hermon.KernelInterface, state ib.JoinState) (hermon.KernelMembership, bool) {
+func (s *Subnet) joinKernel(g *group, iface hermon.KernelInterface, state ib.JoinState, patience time.Duration) (hermon.KernelMembership, bool) {
 	if !iface.Up {
 		return nil, false
 	}
-	ctx, cancel := context.WithTimeout(s.ctx, s.timing.patience)
+	ctx, cancel := context.WithTimeout(s.ctx, patience)
 	defer cancel()
 	membership, err := s.host.kernel.Join(ctx, iface, g.mgid, state == ib.JoinSendOnlyFull)
 	switch {
@@ -121,7 +125,7 @@ func (s *Subnet) leaveThroughKernel(g *group, states ib.JoinState) (left bool) {
 		if state&states&g.byMAD&keepsAlive == 0 {
 			continue
 		}
-		if membership, joined := s.joinKernel(g, iface, state); joined {
+		if membership, joined := s.joinKernel(g, iface, state, s.timing.patience); joined {
 			s.leaveKernel(membership)
 			left = true
 		}

@@ -7,7 +7,10 @@ import (
 	"github.com/ib-cni/ib-cni/pkg/ib"
 )
 
-// leavingOrder has the full state last, for the reason given in release.
+// When a group's last full member gives up that state and keeps another, OpenSM
+// drops the port altogether, and if the other is send-only-full it never frees
+// the MLID. So the other states go first, even those still wanted, which are then
+// asked for anew.
 var leavingOrder = []ib.JoinState{ib.JoinNonMember, ib.JoinSendOnly, ib.JoinSendOnlyFull, ib.JoinFull}
 
 var statesOf = [roleCount]ib.JoinState{
@@ -33,19 +36,27 @@ func (s *Subnet) release(g *group) error {
 	g.byMAD, g.inherited = g.byMAD|g.inherited, 0
 	s.mu.Unlock()
 
-	for _, role := range []Role{RoleSendOnly, RoleFull} {
-		if keep&statesOf[role] == 0 && s.uncount(&g.seats[role]) && keep != 0 {
-			g.disturbed = true
-		}
-	}
-	surplus := g.byMAD &^ keep
-	if surplus == 0 || s.abandoned.Load() {
+	s.releaseCounts(g, keep)
+	if g.byMAD&^keep == 0 || s.abandoned.Load() {
 		return nil
 	}
+	return s.releaseStates(g, keep)
+}
 
-	// When the last full member keeps another state, OpenSM drops the port
-	// altogether, and if that state is send-only-full it never frees the group's
-	// MLID. So all states go, and those still wanted are asked for anew.
+func (s *Subnet) releaseCounts(g *group, keep ib.JoinState) {
+	full, sendOnly := &g.seats[RoleFull], &g.seats[RoleSendOnly]
+	leavingFull, left := keep&ib.JoinFull == 0 && full.count != nil, false
+	if leavingFull || keep&ib.JoinSendOnly == 0 {
+		left = s.uncount(sendOnly)
+	}
+	if leavingFull {
+		left = s.uncount(full) || left
+	}
+	g.disturbed = left && keep != 0
+}
+
+func (s *Subnet) releaseStates(g *group, keep ib.JoinState) error {
+	surplus := g.byMAD &^ keep
 	leaving := surplus
 	if surplus&keepsAlive != 0 && g.byMAD&keep&ib.JoinFull == 0 {
 		leaving = g.byMAD
@@ -77,11 +88,15 @@ func (s *Subnet) release(g *group) error {
 // would end the host's membership along with ours.
 func (s *Subnet) mayDelete(pkey ib.PKey) error {
 	_, shared, err := s.host.lookup(pkey, time.Now())
-	switch {
-	case s.abandoned.Load():
-		return errAbandoned
-	case shared:
+	if shared {
 		return errShared
 	}
-	return err
+	return errors.Join(err, s.checkNotAbandoned())
+}
+
+func (s *Subnet) checkNotAbandoned() error {
+	if s.abandoned.Load() {
+		return errAbandoned
+	}
+	return nil
 }
