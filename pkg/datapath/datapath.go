@@ -23,8 +23,8 @@ type Uplink interface {
 	// Write sends frames, each gathered from its parts, and returns how many were
 	// refused. It keeps no reference.
 	Write(frames [][][]byte) (refused int)
-	// FD is readable while frames wait.
-	FD() int
+	// FDs returns descriptors of which one is readable while frames wait.
+	FDs() []int
 	// Overflows counts the frames lost because the worker did not keep up.
 	Overflows() uint64
 }

@@ -24,8 +24,11 @@ type readBatch struct {
 
 // AddUplink has the worker pass an uplink's frames to a transmitter.
 func (w *Worker) AddUplink(uplink Uplink, transmitter Transmitter) error {
-	if err := w.waker.watch(uplink.FD()); err != nil {
-		return fmt.Errorf("watch an uplink: %w", err)
+	for _, fd := range uplink.FDs() {
+		if err := w.waker.watch(fd); err != nil {
+			w.RemoveUplink(uplink)
+			return fmt.Errorf("watch an uplink: %w", err)
+		}
 	}
 	w.sources = append(w.sources, source{uplink, transmitter})
 	return nil
@@ -33,7 +36,9 @@ func (w *Worker) AddUplink(uplink Uplink, transmitter Transmitter) error {
 
 // RemoveUplink leaves an uplink's frames to whoever reads it next.
 func (w *Worker) RemoveUplink(uplink Uplink) {
-	w.waker.forget(uplink.FD())
+	for _, fd := range uplink.FDs() {
+		w.waker.forget(fd)
+	}
 	w.sources = slices.DeleteFunc(w.sources, func(s source) bool { return s.uplink == uplink })
 }
 

@@ -88,7 +88,7 @@ func (u *memoryUplink) Write(frames [][][]byte) int {
 	return 0
 }
 
-func (u *memoryUplink) FD() int           { return u.bell }
+func (u *memoryUplink) FDs() []int        { return []int{u.bell} }
 func (u *memoryUplink) Overflows() uint64 { return 0 }
 
 // A node is an instance with one pod, whose addresses end in the node's number.

@@ -131,7 +131,7 @@ func (p *Partition) start(ctx context.Context) (err error) {
 	}
 	p.running.Push(func() error { return p.manager.engines.release(port) })
 
-	var sockets []*uplink.Socket
+	var sockets *uplink.Group
 	if err := p.bridge.Do(func() (err error) {
 		sockets, err = uplink.Open(p.bridge.fabric, engine.Workers())
 		return err
@@ -139,10 +139,10 @@ func (p *Partition) start(ctx context.Context) (err error) {
 		return err
 	}
 	config := ipoib.Config{PKey: p.key.PKey, Mode: p.mode, Limits: p.bridge.limits()}
-	for _, socket := range sockets {
+	for _, socket := range sockets.Sockets {
 		config.Uplinks = append(config.Uplinks, socket)
-		p.running.Push(socket.Close)
 	}
+	p.running.Push(sockets.Close)
 	// A start that fails must not wake the supervisor into the next one.
 	config.OnChange = func() {
 		if p.started.Load() {

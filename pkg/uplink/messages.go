@@ -20,8 +20,6 @@ type messages struct {
 
 func (m *messages) reset() { m.headers, m.vectors = m.headers[:0], m.vectors[:0] }
 
-func (m *messages) addBuffer(buffer []byte) { m.add([][]byte{buffer}) }
-
 func (m *messages) add(parts [][]byte) {
 	for _, part := range parts {
 		vector := unix.Iovec{Base: unsafe.SliceData(part)}

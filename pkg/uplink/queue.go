@@ -1,0 +1,142 @@
+package uplink
+
+import (
+	"errors"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ib-cni/ib-cni/pkg/offload"
+)
+
+// The kernel notes every frame in a ring of small slots. Acknowledgements and
+// other small frames fit whole. Larger ones wait in the socket's own queue, in the
+// same order, and are copied once, into a buffer chosen by their known length.
+const slotSize = 256
+
+var errOutOfStep = errors.New("a frame noted in the ring was not in the socket's queue")
+
+// A queue is one packet socket with its ring.
+type queue struct {
+	fd      int
+	kind    int
+	slots   []slot
+	backlog *backlog
+	reads   messages
+	// losing is set when the kernel has dropped frames that the sorter had counted.
+	losing bool
+}
+
+type slot struct {
+	unix.Tpacket2Hdr
+	_ [slotSize - unix.SizeofTpacket2Hdr]byte
+}
+
+func configureQueue(fd, kind int) error {
+	block, slots := unix.Getpagesize(), ringSlots[kind]
+	return errors.Join(
+		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1),
+		// The kernel doubles these for its overhead, and takes memory only as frames wait.
+		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, int(capacity(kind))),
+		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, int(capacity(kind))),
+		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VERSION, unix.TPACKET_V2),
+		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_COPY_THRESH, 1),
+		unix.SetsockoptTpacketReq(fd, unix.SOL_PACKET, unix.PACKET_RX_RING, &unix.TpacketReq{
+			Block_size: uint32(block), Block_nr: uint32(slots * slotSize / block), Frame_size: slotSize, Frame_nr: uint32(slots),
+		}),
+	)
+}
+
+func (q *queue) open(fd, kind int, backlog *backlog) error {
+	memory, err := unix.MmapPtr(fd, 0, nil, uintptr(ringSlots[kind]*slotSize), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err == nil {
+		*q = queue{fd: fd, kind: kind, slots: unsafe.Slice((*slot)(memory), ringSlots[kind]), backlog: backlog}
+	}
+	return err
+}
+
+func (q *queue) close() error {
+	if q.slots == nil {
+		return nil
+	}
+	return unix.MunmapPtr(unsafe.Pointer(&q.slots[0]), uintptr(len(q.slots)*slotSize))
+}
+
+// slot returns the nth slot from the head.
+func (q *queue) slot(n int) *slot {
+	return &q.slots[(int(q.backlog.heads[q.kind].Load())+n)&(len(q.slots)-1)]
+}
+
+func (q *queue) peek(lengths []int) (n int) {
+	for n < len(lengths) {
+		switch s := q.slot(n); {
+		case !s.isFilled():
+			return n
+		case s.isWhole() || s.isQueued():
+			lengths[n] = offload.HeaderLen + int(s.Len)
+			n++
+		case n > 0:
+			return n
+		default: // the socket's queue had no room for the rest of it
+			q.backlog.refused.Add(1)
+			q.advance(1)
+		}
+	}
+	return n
+}
+
+func (q *queue) read(frames [][]byte) error {
+	if len(frames) == 0 {
+		return nil
+	}
+	q.reads.reset()
+	for i := range frames {
+		if s := q.slot(i); s.isQueued() {
+			q.reads.add(frames[i : i+1])
+		} else {
+			copy(frames[i], s.frame())
+		}
+	}
+	q.advance(len(frames))
+	if failed := q.reads.transfer(unix.SYS_RECVMMSG, q.fd); failed > 0 {
+		return errOutOfStep
+	}
+	return nil
+}
+
+// advance gives the first n slots back to the kernel.
+func (q *queue) advance(n int) {
+	sender, cost := 0, int32(0)
+	for i := range n {
+		s := q.slot(i)
+		if next := senderOf(s.frame()); next != sender {
+			if cost > 0 {
+				q.backlog.credit(q.kind, sender, cost)
+			}
+			sender, cost = next, 0
+		}
+		cost += int32(s.Len) - int32(s.Net-s.Mac) + frameCost
+		q.losing = q.losing || s.Status&unix.TP_STATUS_LOSING != 0
+		atomic.StoreUint32(&s.Status, unix.TP_STATUS_KERNEL)
+	}
+	q.backlog.credit(q.kind, sender, cost)
+	q.backlog.heads[q.kind].Add(uint32(n))
+}
+
+// collectLosses moves the kernel's count of drops to ours, which reading resets.
+func (q *queue) collectLosses() {
+	if stats, err := unix.GetsockoptTpacketStats(q.fd, unix.SOL_PACKET, unix.PACKET_STATISTICS); err == nil && stats.Drops > 0 {
+		q.backlog.refused.Add(uint64(stats.Drops))
+		q.losing = true
+	}
+}
+
+func (s *slot) isFilled() bool { return atomic.LoadUint32(&s.Status)&unix.TP_STATUS_USER != 0 }
+func (s *slot) isWhole() bool  { return s.Snaplen == s.Len }
+func (s *slot) isQueued() bool { return s.Status&unix.TP_STATUS_COPY != 0 }
+
+// frame returns as much of the frame as the slot holds.
+func (s *slot) frame() []byte {
+	return (*[slotSize]byte)(unsafe.Pointer(s))[s.Mac-offload.HeaderLen : uint32(s.Mac)+s.Snaplen]
+}

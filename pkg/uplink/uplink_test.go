@@ -1,0 +1,195 @@
+//go:build system
+
+package uplink
+
+import (
+	"bytes"
+	"encoding/binary"
+	"math/bits"
+	"runtime"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/ib-cni/ib-cni/pkg/offload"
+)
+
+// A wire is a veth pair in a namespace of its own: a group at one end, and a plain
+// packet socket at the other. Frames cross it within the call that sends them.
+type wire struct {
+	*Group
+	t   *testing.T
+	far int
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func newWire(t *testing.T, workers int) *wire {
+	runtime.LockOSThread() // for good: the thread ends with the test
+	must(t, unix.Unshare(unix.CLONE_NEWNET))
+	must(t, netlink.LinkAdd(&netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: "near", MTU: 65520}, PeerName: "far"}))
+	index := make(map[string]int)
+	for _, name := range []string{"near", "far"} {
+		link, err := netlink.LinkByName(name)
+		must(t, err)
+		must(t, netlink.LinkSetIP6AddrGenMode(link, 1)) // none, so the kernel says nothing
+		must(t, netlink.LinkSetUp(link))
+		index[name] = link.Attrs().Index
+	}
+	group, err := Open(index["near"], workers)
+	must(t, err)
+	t.Cleanup(func() { must(t, group.Close()) })
+	far, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0)
+	must(t, err)
+	t.Cleanup(func() { unix.Close(far) })
+	must(t, unix.Bind(far, &unix.SockaddrLinklayer{Protocol: bits.ReverseBytes16(unix.ETH_P_IP), Ifindex: index["far"]}))
+	return &wire{group, t, far}
+}
+
+// A datagram is what the tests tell UDP frames apart by.
+type datagram struct {
+	sender byte
+	port   uint16
+	number uint32
+	size   int
+}
+
+func (d datagram) frame() []byte {
+	frame := make([]byte, d.size)
+	copy(frame, []byte{2, 0, 0, 0, 0, 1, 2, 0, 0, 0, 0, 2, 8, 0, 0x45, 23: unix.IPPROTO_UDP, 26: 10, 29: d.sender, 30: 10, 33: 200})
+	binary.BigEndian.PutUint16(frame[34:], d.port)
+	binary.BigEndian.PutUint32(frame[d.size-4:], d.number)
+	return frame
+}
+
+func (w *wire) send(d datagram) {
+	_, err := unix.Write(w.far, d.frame())
+	must(w.t, err)
+}
+
+// receive reads up to limit frames.
+func (w *wire) receive(s *Socket, limit int) (got []datagram) {
+	for lengths := make([]int, 64); len(got) < limit; {
+		frames := make([][]byte, s.Peek(lengths[:min(64, limit-len(got))]))
+		if len(frames) == 0 {
+			break
+		}
+		for i := range frames {
+			frames[i] = make([]byte, lengths[i])
+		}
+		must(w.t, s.Read(frames))
+		for _, frame := range frames {
+			frame = frame[offload.HeaderLen:]
+			d := datagram{frame[29], binary.BigEndian.Uint16(frame[34:]), binary.BigEndian.Uint32(frame[len(frame)-4:]), len(frame)}
+			if !bytes.Equal(frame, d.frame()) {
+				w.t.Fatalf("%+v has changed", d)
+			}
+			got = append(got, d)
+		}
+	}
+	return got
+}
+
+const all = 1 << 20
+
+func TestSmallAndLargeFramesStayInOrder(t *testing.T) {
+	w := newWire(t, 1)
+	var sent, received uint32
+	for round := range 3000 {
+		for range round % 23 {
+			w.send(datagram{sender: 1, number: sent, size: []int{60, 179, 180, 181, 1500, 40000}[sent%6]})
+			sent++
+		}
+		for _, d := range w.receive(w.Sockets[0], 3+round%19) {
+			if d.number != received {
+				t.Fatalf("got frame %d, want %d", d.number, received)
+			}
+			received++
+		}
+	}
+	received += uint32(len(w.receive(w.Sockets[0], all)))
+	if b := w.Sockets[0].backlog; received != sent || b.total[express].Load()|b.total[bulk].Load() != 0 {
+		t.Errorf("received %d of %d, and the backlog is %d and %d", received, sent, b.total[express].Load(), b.total[bulk].Load())
+	}
+}
+
+func TestQuietSenderLosesNothingAndGoesFirst(t *testing.T) {
+	w := newWire(t, 1)
+	const flood, quiet = 20000, 200
+	for number := range uint32(flood) {
+		w.send(datagram{sender: byte(1 + number%3), number: number, size: 100 + 1300*int(number%2)})
+	}
+	for number := range uint32(quiet) {
+		w.send(datagram{sender: 9, number: number, size: 100})
+	}
+	got, fromQuiet := w.receive(w.Sockets[0], all), 0
+	for position, d := range got {
+		if d.sender == 9 {
+			if fromQuiet++; fromQuiet == 1 && position > 50 {
+				t.Errorf("its first frame waited behind %d others", position)
+			}
+		}
+	}
+	if lost := w.Sockets[0].Overflows(); fromQuiet != quiet || lost == 0 || int(lost)+len(got) != flood+quiet {
+		t.Errorf("%d of the quiet sender's %d arrived; in all %d arrived and %d are counted as lost", fromQuiet, quiet, len(got), lost)
+	}
+}
+
+func TestFlowsSpreadOverWorkers(t *testing.T) {
+	w := newWire(t, 4)
+	for number := range uint32(800) {
+		w.send(datagram{sender: 1, port: uint16(40000 + 2*(number%100)), number: number, size: 100})
+	}
+	workerOf := make(map[uint16]int)
+	for worker, s := range w.Sockets {
+		got := w.receive(s, all)
+		if len(got) < 80 {
+			t.Errorf("worker %d got %d of 800 frames", worker, len(got))
+		}
+		for _, d := range got {
+			if other, seen := workerOf[d.port]; seen && other != worker {
+				t.Fatalf("flow %d is on workers %d and %d", d.port, other, worker)
+			}
+			workerOf[d.port] = worker
+		}
+	}
+}
+
+func TestHeirGoesOnWhereTheOwnerStopped(t *testing.T) {
+	w := newWire(t, 1)
+	for number := range uint32(100) {
+		w.send(datagram{sender: 1, number: number, size: 1000})
+	}
+	var copies []int
+	for _, fd := range w.FDs() {
+		duplicate, err := unix.Dup(fd)
+		must(t, err)
+		copies = append(copies, duplicate)
+	}
+	heir, err := Inherit(copies)
+	must(t, err)
+	defer heir.Close()
+	w.receive(w.Sockets[0], 40)
+	if got := w.receive(heir.Sockets[0], all); len(got) != 60 || got[0].number != 40 {
+		t.Errorf("the heir got %v", got)
+	}
+}
+
+func TestWriteGoesOnPastARefusedFrame(t *testing.T) {
+	w := newWire(t, 1)
+	header, frame := make([]byte, offload.HeaderLen), datagram{size: 3000, number: 7}.frame()
+	if refused := w.Sockets[0].Write([][][]byte{{header[:3]}, {header, frame[:100], frame[100:]}}); refused != 1 {
+		t.Errorf("%d frames were refused", refused)
+	}
+	got := make([]byte, 4000)
+	n, _, err := unix.Recvfrom(w.far, got, unix.MSG_DONTWAIT)
+	if err != nil || !bytes.Equal(got[:n], frame) || len(w.receive(w.Sockets[0], all)) > 0 {
+		t.Errorf("got %d bytes, %v; or the frame came back", n, err)
+	}
+}
