@@ -46,6 +46,9 @@ type FrameLimits struct {
 	IPv4 int  `json:"ipv4"`
 	IPv6 int  `json:"ipv6"`
 	UDP  bool `json:"udp"`
+	// JumboOption is set if an IPv6 packet above 64 KiB needs that option. Kernels
+	// that do without it cannot segment a packet that has it.
+	JumboOption bool `json:"jumboOption"`
 }
 
 // Config describes an instance.

@@ -109,8 +109,10 @@ func (l *lane) Flush() {
 // offload.JumboOptionLen spare bytes, and goes on in rest.
 func (l *lane) deliver(h offload.Header, head []byte, rest [][]byte, length int, toGroup bool) {
 	start := offload.JumboOptionLen
-	if h.GSO == offload.GSOTCPv6 {
+	if h.GSO == offload.GSOTCPv6 && l.in.config.Limits.JumboOption {
 		start = offload.AddJumboOption(&h, head, length)
+	} else if h.Jumbo {
+		start += offload.RemoveJumboOption(&h, head[start:], length)
 	}
 	ip := head[start:]
 	source, destination := ipAddresses(ip)

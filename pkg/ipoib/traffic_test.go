@@ -46,6 +46,7 @@ func TestLargeFramesArriveIntact(t *testing.T) {
 			leastLargest, atLargest int
 		}{
 			"connected":            {nodeOptions{mode: ModeAuto}, size, MaxFrame},
+			"to Linux 6":           {nodeOptions{mode: ModeAuto, limits: FrameLimits{IPv4: MaxFrame, IPv6: MaxFrame, JumboOption: true}}, size, MaxFrame},
 			"to an older kernel":   {nodeOptions{mode: ModeAuto, limits: oldKernel}, 60_000, 65535},
 			"datagram, coalescing": {nodeOptions{mode: ModeDatagram, limits: oldKernel}, 4000, 65535},
 		} {

@@ -122,7 +122,7 @@ func (b *bridge) survey() error {
 func (b *bridge) limits() ipoib.FrameLimits {
 	const ethernetHeader = 14
 	largest := func(size int) int { return max(size-ethernetHeader-1, math.MaxUint16) }
-	return ipoib.FrameLimits{IPv4: largest(b.gso.IPv4), IPv6: largest(b.gso.IPv6), UDP: netdev.HasUDPGSO()}
+	return ipoib.FrameLimits{IPv4: largest(b.gso.IPv4), IPv6: largest(b.gso.IPv6), UDP: netdev.HasUDPGSO(), JumboOption: netdev.NeedsJumboOption()}
 }
 
 func (b *bridge) hasNode() bool {

@@ -42,12 +42,18 @@ func (n *Namespace) RaiseGSO(link netlink.Link, want int) (GSO, error) {
 
 // HasUDPGSO reports whether packet sockets take and give UDP GSO frames, which came
 // with Linux 6.2.
-func HasUDPGSO() bool {
+func HasUDPGSO() bool { return kernelAtLeast(6, 2) }
+
+// NeedsJumboOption reports whether IPv6 GSO frames above 64 KiB carry their length
+// in a hop-by-hop option, as they do in Linux 5 and 6.
+func NeedsJumboOption() bool { return !kernelAtLeast(7, 0) }
+
+func kernelAtLeast(wantMajor, wantMinor int) bool {
 	var name unix.Utsname
 	var major, minor int
 	_ = unix.Uname(&name) // fails only on a bad pointer
 	_, err := fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &major, &minor)
-	return err == nil && (major > 6 || major == 6 && minor >= 2)
+	return err == nil && (major > wantMajor || major == wantMajor && minor >= wantMinor)
 }
 
 // LimitOffloads has the kernel finish, before a link transmits, whatever
