@@ -26,8 +26,11 @@ func TestMain(m *testing.M) {
 	if !guest.Inside() {
 		os.Exit(runInGuest())
 	}
-	if err := addCards("rxe0", "rxe1"); err != nil {
-		log.Fatal(err)
+	// A test may run this binary once more, as a second process.
+	if _, err := os.Stat("/sys/class/infiniband/rxe0"); err != nil {
+		if err := addCards("rxe0", "rxe1"); err != nil {
+			log.Fatal(err)
+		}
 	}
 	os.Exit(m.Run())
 }

@@ -71,8 +71,13 @@ func (g *kernelGroups) start(m *membership, via hermon.KernelInterface, sendOnly
 		return err
 	}
 	var id *C.struct_rdma_cm_id
-	// The other port spaces force rdma_cm's own Q_Key on the group.
-	if status, errno := C.rdma_create_id(g.channel, &id, nil, C.RDMA_PS_IPOIB); status != 0 {
+	// The other port spaces force rdma_cm's own Q_Key on the group, but this one
+	// does not bind to Ethernet.
+	space := C.enum_rdma_port_space(C.RDMA_PS_IPOIB)
+	if g.device.link(g.port).roce {
+		space = C.RDMA_PS_UDP
+	}
+	if status, errno := C.rdma_create_id(g.channel, &id, nil, space); status != 0 {
 		return failure("rdma_create_id", errno)
 	}
 	g.membersMu.Lock()

@@ -128,7 +128,7 @@ func (p packet) sender() hermon.MADAddress {
 }
 
 func (c *saChannel) Send(to hermon.MADAddress, mad []byte, timeout time.Duration) error {
-	if len(mad) < C.sizeof_struct_umad_hdr || len(mad) > madSize {
+	if len(mad) < C.sizeof_struct_umad_hdr {
 		return fmt.Errorf("%w: a MAD of %d bytes", hermon.ErrInvalid, len(mad))
 	}
 	c.mu.RLock()
@@ -136,11 +136,12 @@ func (c *saChannel) Send(to hermon.MADAddress, mad []byte, timeout time.Duration
 	if c.opened == nil {
 		return hermon.ErrClosed
 	}
-	p := newPacket(madSize)
+	length := max(len(mad), madSize) // the kernel takes more only as an RMPP transfer
+	p := newPacket(length)
 	copy(p.mad(), mad)
 	p.addressTo(to)
 	milliseconds := min(max(timeout+time.Millisecond-1, 0).Milliseconds(), math.MaxInt32)
-	if status, errno := C.umad_send(c.port, c.agent, p.pointer(), madSize, C.int(milliseconds), 0); status < 0 {
+	if status, errno := C.umad_send(c.port, c.agent, p.pointer(), C.int(length), C.int(milliseconds), 0); status < 0 {
 		return failure("umad_send", errno)
 	}
 	return nil
