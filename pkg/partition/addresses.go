@@ -17,8 +17,8 @@ func (p *Partition) Claim(ctx context.Context, addr netip.Addr, window time.Dura
 	p.mu.Lock()
 	instance, wasHeld := p.instance, p.claims[addr]
 	err := p.checkFree(addr)
-	if err == nil && instance == nil {
-		err = tryLater(p.problem)
+	if problem := p.health(); err == nil && problem != nil {
+		err = tryLater(problem)
 	}
 	if err == nil {
 		p.claims[addr] = true // from now, so that a new instance defends it too
@@ -130,11 +130,22 @@ func (p *Partition) assign(pod *pod) {
 	for _, addr := range pod.addresses() {
 		p.instance.Assign(addr, pod.mac)
 	}
+	p.expectGateways(pod.Routes)
 	if pod.takesAddresses() {
 		// The source filter decides which of these the pod gets.
 		p.instance.Allow(pod.mac, []netip.Prefix{netip.PrefixFrom(netip.IPv4Unspecified(), 0), netip.PrefixFrom(netip.IPv6Unspecified(), 0)})
 	} else if len(pod.Allowed) > 0 {
 		p.instance.Allow(pod.mac, pod.Allowed)
+	}
+}
+
+// expectGateways names next hops that a neighbour table may hold from the time of
+// an earlier instance.
+func (p *Partition) expectGateways(routes []Route) {
+	for _, route := range routes {
+		if p.instance != nil {
+			p.instance.ExpectNextHops(route.Via)
+		}
 	}
 }
 
@@ -150,6 +161,7 @@ func (p *Partition) restoreAddresses() {
 	}
 	if p.router != nil {
 		p.instance.SetRouter(p.router.mac)
+		p.expectGateways(p.router.routes)
 		for _, addr := range p.router.addresses() {
 			p.instance.Assign(addr, p.router.mac)
 		}

@@ -10,7 +10,6 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/ib-cni/ib-cni/pkg/ipoib"
 	"github.com/ib-cni/ib-cni/pkg/partition/netdev"
 )
 
@@ -83,24 +82,15 @@ func (p *Partition) connect(ctx context.Context, pod *pod, inside *netdev.Namesp
 	if err := far.addRoutes(pod.Routes); err != nil {
 		return err
 	}
-
-	p.mu.Lock()
 	if !linkLocal.IsValid() {
-		delete(p.owners, pod.LinkLocal)
-		pod.LinkLocal = netip.Addr{}
+		if err := p.dropLinkLocal(pod); err != nil {
+			return err
+		}
 	}
-	instance, mac := p.instance, pod.mac
-	if pod.Routed && p.router != nil {
-		mac = p.router.mac
-	}
-	if err = errors.Join(p.watchClaims(pod), pod.side.filter.Set(pod.index(), pod.permit())); err == nil {
-		p.assign(pod)
-	}
-	p.mu.Unlock()
-	if err != nil {
+	if err := p.announce(ctx, pod); err != nil {
 		return err
 	}
-	return p.finish(ctx, pod, instance, mac)
+	return p.finish(pod)
 }
 
 func (p *Partition) addLink(pod *pod, inside *netdev.Namespace) (err error) {
@@ -121,15 +111,37 @@ func (p *Partition) addLink(pod *pod, inside *netdev.Namespace) (err error) {
 	defer p.mu.Unlock()
 	pod.link, pod.LinkMAC = link, link.HardwareAddr.String()
 	pod.side.pods[link.Index] = pod
+	return errors.Join(p.watchClaims(pod), pod.side.filter.Set(link.Index, pod.permit()))
+}
+
+func (p *Partition) dropLinkLocal(pod *pod) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.owners, pod.LinkLocal)
+	p.release(pod.LinkLocal)
+	pod.LinkLocal = netip.Addr{}
+	return pod.side.filter.Set(pod.index(), pod.permit())
+}
+
+// announce returns once hosts on the fabric can find the pod.
+func (p *Partition) announce(ctx context.Context, pod *pod) error {
+	p.mu.Lock()
+	p.assign(pod)
+	instance, mac := p.instance, pod.mac
+	if pod.Routed {
+		mac = p.router.mac
+	}
+	p.mu.Unlock()
+	if _, ok := firstIPv6(pod.Addresses); !ok || instance == nil {
+		return nil
+	}
+	if err := instance.AwaitGroups(ctx, mac); err != nil {
+		return fmt.Errorf("join the groups of the pod's IPv6 addresses: %w", err)
+	}
 	return nil
 }
 
-func (p *Partition) finish(ctx context.Context, pod *pod, instance *ipoib.Instance, mac ipoib.MAC) error {
-	if _, ok := firstIPv6(pod.Addresses); ok && instance != nil {
-		if err := instance.AwaitGroups(ctx, mac); err != nil {
-			return fmt.Errorf("join the groups of the pod's IPv6 addresses: %w", err)
-		}
-	}
+func (p *Partition) finish(pod *pod) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if pod.isGone() {

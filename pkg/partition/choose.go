@@ -72,28 +72,9 @@ type Selector struct {
 }
 
 // Choose finds the port and partition that a network means: the first active port
-// that fits. The choice stays while the partition is open, even if its port is
-// not usable. Errors wrap ErrInvalid, ErrTryLater, hermon.ErrNoDevice or
-// hermon.ErrNoPKey.
+// that fits. It is for the caller to keep to a choice once made. Errors wrap
+// ErrInvalid, ErrTryLater, hermon.ErrNoDevice or hermon.ErrNoPKey.
 func (m *Manager) Choose(selector Selector) (Key, error) {
-	m.mu.Lock()
-	key := m.chosen[selector]
-	_, isOpen := m.partitions[key]
-	m.mu.Unlock()
-	if isOpen {
-		return key, nil
-	}
-	key, err := m.choose(selector)
-	if err != nil {
-		return Key{}, err
-	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.chosen[selector] = key
-	return key, nil
-}
-
-func (m *Manager) choose(selector Selector) (Key, error) {
 	ports, release, leftOut := scan(m.config.Registry)
 	defer release()
 	if len(ports) == 0 {
@@ -103,23 +84,13 @@ func (m *Manager) choose(selector Selector) (Key, error) {
 	if err != nil {
 		return Key{}, errors.Join(err, leftOut)
 	}
-	var fitting []Key
 	var faults []error
 	for _, port := range ports {
-		if err := usable(port, pkey); err != nil {
-			faults = append(faults, err)
-		} else {
-			fitting = append(fitting, Key{GUID: guidOf(port), PKey: pkey})
+		err := usable(port, pkey)
+		if err == nil {
+			return Key{GUID: guidOf(port), PKey: pkey}, nil
 		}
-	}
-	// An earlier agent's choice is known only by the partition that it left.
-	for _, port := range ports {
-		if p := m.find(Key{GUID: guidOf(port), PKey: pkey}); p != nil && p.adopted {
-			return p.key, nil
-		}
-	}
-	if len(fitting) > 0 {
-		return fitting[0], nil
+		faults = append(faults, err)
 	}
 	// Unplugged ports are common, and must not turn a wrong P_Key into a wait.
 	if slices.ContainsFunc(faults, func(err error) bool { return errors.Is(err, hermon.ErrNoPKey) }) {

@@ -7,8 +7,8 @@ import (
 	"path/filepath"
 	"sync"
 
+	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/hermon"
-	"github.com/ib-cni/ib-cni/pkg/ipoib"
 )
 
 // engines keeps one engine for each port in use. A card that is opened anew has
@@ -21,12 +21,12 @@ type engines struct {
 }
 
 type engine struct {
-	*ipoib.Engine
+	*datapath.Engine
 	users int
 }
 
 // acquire returns the engine of a port whose card the caller holds until release.
-func (e *engines) acquire(port *hermon.Port) (*ipoib.Engine, error) {
+func (e *engines) acquire(port *hermon.Port) (*datapath.Engine, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.byPort[port] == nil {
@@ -34,7 +34,7 @@ func (e *engines) acquire(port *hermon.Port) (*ipoib.Engine, error) {
 		if err := os.MkdirAll(journal, 0o700); err != nil {
 			return nil, err
 		}
-		started, err := ipoib.NewEngine(port, ipoib.EngineConfig{Workers: e.config.Workers, JournalDir: journal, Log: e.config.Log})
+		started, err := datapath.NewEngine(port, datapath.Config{Workers: e.config.Workers, JournalDir: journal, Log: e.config.Log})
 		if err != nil {
 			return nil, fmt.Errorf("open port %s: %w", port, err)
 		}

@@ -1,7 +1,6 @@
 package partition
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"net"
@@ -16,14 +15,15 @@ import (
 // A pod's link changes without a word to us: it goes with its namespace, and a
 // chained plugin may give it another MAC or MTU.
 
-func (p *Partition) linkRemoved(s *side, link *netlink.LinkAttrs) {
+func (p *Partition) linkRemoved(s *side, index int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if pod := s.pods[link.Index]; pod != nil {
+	if pod := s.pods[index]; pod != nil {
 		p.vanish(pod)
 	}
-	if p.router != nil && s == p.bridged && link.Index == p.router.port {
+	if p.router != nil && s == p.bridged && index == p.router.port {
 		p.router.stale = true
+		p.nudge()
 	}
 }
 
@@ -38,14 +38,14 @@ func (p *Partition) vanish(pod *pod) {
 	}
 }
 
-func (p *Partition) farEndChanged(s *side, far *netlink.LinkAttrs) {
+func (p *Partition) farEndChanged(s *side, far netdev.Sighting) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	pod := s.pods[far.ParentIndex]
+	pod := s.pods[far.Peer]
 	if pod == nil || far.Index != pod.link.ParentIndex {
 		return
 	}
-	if pod.Routed && far.MTU != pod.linkMTU || !pod.Routed && (pod.refused != nil || !bytes.Equal(far.HardwareAddr, pod.mac[:])) {
+	if far.MAC != pod.mac || pod.Routed && far.MTU != pod.linkMTU {
 		p.reviewSoon(pod)
 	}
 }
@@ -98,8 +98,14 @@ func (p *Partition) review(pod *pod) error {
 		return err
 	}
 	if !pod.Routed {
-		pod.refused = p.moveMAC(pod, ipoib.MAC(far.HardwareAddr))
-		return pod.refused
+		return p.moveMAC(pod, far.MAC)
+	}
+	if far.MAC != pod.mac {
+		pod.mac = far.MAC
+		for _, addr := range pod.addresses() {
+			// This fails where the node had not resolved the address, which is as good.
+			_ = pod.side.NeighDel(&netlink.Neigh{LinkIndex: pod.index(), IP: addr.AsSlice()})
+		}
 	}
 	// The node's end decides what it fragments for the pod, and what it takes from it.
 	if pod.linkMTU = far.MTU; near.Attrs().MTU != far.MTU {

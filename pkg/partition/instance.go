@@ -60,7 +60,8 @@ func (p *Partition) nudge() {
 	}
 }
 
-// tend brings the instance and the pods' isolation in line with the port.
+// tend brings the instance and the pods' isolation in line with the port, and makes
+// the node's link again if somebody has deleted it.
 func (p *Partition) tend(ctx context.Context) error {
 	if p.port != nil && p.port.Device().Failed() {
 		reason := fmt.Errorf("%w: the card of port %s has failed or was removed", ErrTryLater, p.port)
@@ -76,6 +77,9 @@ func (p *Partition) tend(ctx context.Context) error {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.router != nil && p.router.stale {
+		return p.setRouter(p.router.Router)
+	}
 	return p.isolate()
 }
 
@@ -133,7 +137,7 @@ func (p *Partition) start(ctx context.Context) (err error) {
 
 	var sockets *uplink.Group
 	if err := p.bridge.Do(func() (err error) {
-		sockets, err = uplink.Open(p.bridge.fabric, engine.Workers())
+		sockets, err = uplink.Open(p.bridge.fabric, len(engine.Workers))
 		return err
 	}); err != nil {
 		return err
@@ -149,7 +153,7 @@ func (p *Partition) start(ctx context.Context) (err error) {
 			p.nudge()
 		}
 	}
-	instance, err := engine.Start(ctx, config)
+	instance, err := ipoib.Start(ctx, engine, config)
 	if err != nil {
 		return err
 	}

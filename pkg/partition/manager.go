@@ -41,7 +41,6 @@ type Manager struct {
 
 	mu         sync.Mutex
 	partitions map[Key]*Partition
-	chosen     map[Selector]Key
 	routed     *Partition // the one that has pods in the host's namespace
 }
 
@@ -57,7 +56,7 @@ func NewManager(config Config) (*Manager, error) {
 	if config.OnChange == nil {
 		config.OnChange = func(Key) {}
 	}
-	m := &Manager{config: config, partitions: make(map[Key]*Partition), chosen: make(map[Selector]Key)}
+	m := &Manager{config: config, partitions: make(map[Key]*Partition)}
 	m.engines = engines{config: config, byPort: make(map[*hermon.Port]*engine)}
 	err := os.MkdirAll(m.pinDir(), 0o700)
 	if err == nil && inContainer() {
@@ -160,7 +159,6 @@ func (m *Manager) Adopt(key Key, options Options, attachments []Attachment) (p *
 	if p, gone, err = m.load(key, options, attachments); err != nil {
 		return nil, nil, err
 	}
-	p.adopted = true
 	m.serve(p)
 	return p, gone, nil
 }
@@ -176,7 +174,6 @@ func (m *Manager) forget(p *Partition) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	delete(m.partitions, p.key)
-	maps.DeleteFunc(m.chosen, func(_ Selector, key Key) bool { return key == p.key })
 }
 
 // Prune removes what an earlier agent left of partitions that are not open. Call it

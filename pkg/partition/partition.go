@@ -29,7 +29,6 @@ type Partition struct {
 	manager *Manager
 	key     Key
 	mode    ipoib.Mode
-	adopted bool
 	log     logrus.FieldLogger
 	bridge  *bridge
 	bridged *side
@@ -38,7 +37,8 @@ type Partition struct {
 	cancel  context.CancelFunc
 	busy    sync.WaitGroup // calls and goroutines that use what end closes
 	wake    chan struct{}
-	started atomic.Bool
+	ended   sync.Once
+	started atomic.Bool // there is an instance; read without mu by its callback
 
 	// These belong to whoever calls tend: Open, then the supervisor, then end.
 	port    *hermon.Port
@@ -114,19 +114,24 @@ func (p *Partition) sides() []*side {
 // Close removes everything: instance, namespace, router and any pod's link.
 func (p *Partition) Close() error { return p.end(true) }
 
-func (p *Partition) end(remove bool) error {
+// end lets go of the partition, and with remove takes it out of the kernel too.
+func (p *Partition) end(remove bool) (err error) {
+	p.ended.Do(func() { err = p.dismantle(remove) })
+	return err
+}
+
+func (p *Partition) dismantle(remove bool) error {
 	p.mu.Lock()
-	ended := p.ctx.Err() != nil
 	p.cancel()
 	p.mu.Unlock()
-	if ended {
-		return nil
-	}
 	p.busy.Wait()
 	faults := []error{p.stop(errClosed)}
 
 	p.mu.Lock()
 	sides, pods := p.sides(), slices.Collect(maps.Values(p.pods))
+	if remove {
+		clear(p.pods)
+	}
 	p.mu.Unlock()
 	for _, side := range sides {
 		faults = append(faults, side.watchers.Unwind())

@@ -41,8 +41,7 @@ type pod struct {
 	// attached runs from the end of Attach to the start of Detach.
 	attached bool
 	mac      ipoib.MAC
-	refused  error // why the interface's present MAC is not mac
-	linkMTU  int   // of a routed pod's veth
+	linkMTU  int // of a routed pod's veth
 
 	// Of a pod that was given no address: those it has taken, and is being probed for.
 	taken, taking []netip.Addr

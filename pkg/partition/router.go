@@ -217,6 +217,7 @@ func (p *Partition) SetRoutes(routes []Route) error {
 		}
 	}
 	p.router.routes = append([]Route{}, routes...)
+	p.expectGateways(routes)
 	return p.router.syncRoutes()
 }
 

@@ -5,8 +5,6 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/vishvananda/netlink"
-
 	"github.com/ib-cni/ib-cni/pkg/partition/filter"
 	"github.com/ib-cni/ib-cni/pkg/partition/netdev"
 	"github.com/ib-cni/ib-cni/pkg/undo"
@@ -24,8 +22,8 @@ type side struct {
 }
 
 // openSide takes on the pods that a namespace has and attachments lists, and removes
-// the others. It needs p.mu, which holds the watchers back until it is done. If it
-// fails, the partition must end or close the side.
+// the others. It needs p.mu, which holds the watchers back until it is done. A side
+// returned beside an error is still the caller's to close.
 func (p *Partition) openSide(namespace *netdev.Namespace, kind filter.Kind, attachments []Attachment) (*side, error) {
 	table, err := filter.Open(namespace.FD(), kind)
 	if err != nil {
@@ -33,10 +31,10 @@ func (p *Partition) openSide(namespace *netdev.Namespace, kind filter.Kind, atta
 	}
 	s := &side{Namespace: namespace, kind: kind, filter: table, pods: make(map[int]*pod)}
 	lost := func() { p.reviewAll(s) }
-	if err := s.keep(s.WatchRemovals(func(link *netlink.LinkAttrs) { p.linkRemoved(s, link) }, lost)); err != nil {
+	if err := s.keep(s.WatchRemovals(func(link netdev.Sighting) { p.linkRemoved(s, link.Index) }, lost)); err != nil {
 		return s, err
 	}
-	if err := s.keep(s.WatchFarEnds(func(far *netlink.LinkAttrs) { p.farEndChanged(s, far) }, lost)); err != nil {
+	if err := s.keep(s.WatchFarEnds(func(far netdev.Sighting) { p.farEndChanged(s, far) }, lost)); err != nil {
 		return s, err
 	}
 	return s, p.adoptPods(s, attachments)

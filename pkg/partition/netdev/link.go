@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/vishvananda/netlink"
@@ -82,17 +83,17 @@ func ByIndex(index int) netlink.Link {
 
 // FarEnd describes the other end of a veth, without entering its namespace or
 // keeping that alive.
-func (n *Namespace) FarEnd(near *netlink.LinkAttrs) (*netlink.LinkAttrs, error) {
+func (n *Namespace) FarEnd(near *netlink.LinkAttrs) (Sighting, error) {
 	replies, err := n.execute(unix.RTM_GETLINK, 0,
 		linkHeader(unix.AF_UNSPEC, near.ParentIndex), number(unix.IFLA_TARGET_NETNSID, near.NetNsID))
 	if err != nil {
-		return nil, fmt.Errorf("find the far end of %s: %w", near.Name, err)
+		return Sighting{}, fmt.Errorf("find the far end of %s: %w", near.Name, err)
 	}
-	far, err := netlink.LinkDeserialize(nil, replies[0])
-	if err != nil {
-		return nil, err
+	far, ok := parseSighting(slices.Concat(replies...))
+	if !ok || far.Peer != near.Index {
+		return Sighting{}, fmt.Errorf("the far end of %s has moved", near.Name)
 	}
-	return far.Attrs(), nil
+	return far, nil
 }
 
 // Remove deletes a link, which may be gone already. The kernel answers some 25 ms

@@ -1,11 +1,11 @@
 package netdev
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 
 	socket "github.com/mdlayher/netlink"
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
 
@@ -43,17 +43,17 @@ func (w *Watcher) Close() error {
 }
 
 // WatchRemovals tells of each link that leaves the namespace.
-func (n *Namespace) WatchRemovals(removed func(*netlink.LinkAttrs), lost func()) (*Watcher, error) {
+func (n *Namespace) WatchRemovals(removed func(Sighting), lost func()) (*Watcher, error) {
 	return n.watchLinks(unix.RTM_DELLINK, false, removed, lost)
 }
 
 // WatchFarEnds tells of changes to links in every namespace that a veth leads to.
 // Whoever is in those can make links at will, so a report is no more than a hint.
-func (n *Namespace) WatchFarEnds(changed func(*netlink.LinkAttrs), lost func()) (*Watcher, error) {
+func (n *Namespace) WatchFarEnds(changed func(Sighting), lost func()) (*Watcher, error) {
 	return n.watchLinks(unix.RTM_NEWLINK, true, changed, lost)
 }
 
-func (n *Namespace) watchLinks(kind socket.HeaderType, everywhere bool, handle func(*netlink.LinkAttrs), lost func()) (*Watcher, error) {
+func (n *Namespace) watchLinks(kind socket.HeaderType, everywhere bool, handle func(Sighting), lost func()) (*Watcher, error) {
 	conn, err := socket.Dial(unix.NETLINK_ROUTE, &socket.Config{NetNS: n.FD(), Groups: unix.RTMGRP_LINK})
 	if err != nil {
 		return nil, fmt.Errorf("watch links: %w", err)
@@ -64,12 +64,42 @@ func (n *Namespace) watchLinks(kind socket.HeaderType, everywhere bool, handle f
 		}
 	}
 	return Watch(conn, func(message socket.Message) {
-		// A bridge sends messages of the same types about its ports, in its own family.
-		if message.Header.Type != kind || len(message.Data) < unix.SizeofIfInfomsg || message.Data[0] != unix.AF_UNSPEC {
+		if message.Header.Type != kind {
 			return
 		}
-		if link, err := netlink.LinkDeserialize(nil, message.Data); err == nil {
-			handle(link.Attrs())
+		if link, ok := parseSighting(message.Data); ok {
+			handle(link)
 		}
 	}, lost), nil
+}
+
+// A Sighting is the little that is read of a link which a pod may have made.
+type Sighting struct {
+	Index int
+	Peer  int // the index of a veth's other end
+	MTU   int
+	MAC   [6]byte
+}
+
+func parseSighting(data []byte) (link Sighting, ok bool) {
+	// A bridge sends messages of the same types about its ports, in its own family.
+	if len(data) < unix.SizeofIfInfomsg || data[0] != unix.AF_UNSPEC {
+		return Sighting{}, false
+	}
+	attributes, err := socket.NewAttributeDecoder(data[unix.SizeofIfInfomsg:])
+	if err != nil {
+		return Sighting{}, false
+	}
+	link.Index = int(binary.NativeEndian.Uint32(data[4:]))
+	for attributes.Next() {
+		switch attributes.Type() {
+		case unix.IFLA_LINK:
+			link.Peer = int(attributes.Uint32())
+		case unix.IFLA_MTU:
+			link.MTU = int(attributes.Uint32())
+		case unix.IFLA_ADDRESS:
+			copy(link.MAC[:], attributes.Bytes())
+		}
+	}
+	return link, attributes.Err() == nil
 }
