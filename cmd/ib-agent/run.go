@@ -12,11 +12,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ib-cni/ib-cni/pkg/agent"
+	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/hermon"
 	"github.com/ib-cni/ib-cni/pkg/hermon/rdmacore"
 	"github.com/ib-cni/ib-cni/pkg/hermon/soft"
 	"github.com/ib-cni/ib-cni/pkg/ib"
-	"github.com/ib-cni/ib-cni/pkg/ipoib"
 )
 
 type runFlags struct {
@@ -65,8 +65,8 @@ On SIGTERM or SIGINT, pods keep their links and addresses for the next agent.`,
 }
 
 func (f runFlags) config(runDir string) (config agent.Config, err error) {
-	if f.workers < 0 || f.workers > ipoib.MaxWorkers {
-		return config, fmt.Errorf("--workers %d: write a number from 1 to %d", f.workers, ipoib.MaxWorkers)
+	if f.workers < 0 || f.workers > datapath.MaxWorkers {
+		return config, fmt.Errorf("--workers %d: write a number from 1 to %d", f.workers, datapath.MaxWorkers)
 	}
 	if runDir == "" {
 		return config, errors.New("--run-dir is empty: name a directory, or leave the flag out")

@@ -1,5 +1,5 @@
 // Package datapath runs the packet workers of a port, which all its partitions
-// share. A worker is one goroutine with its own queues and buffers:
+// share through an [Engine]. A worker is one goroutine with its own queues and buffers:
 //
 //	uplink ─ read into the pool ─ Transmitter ─ SendQueue ─ card
 //	uplink ─ write ─ Receiver ─ completion ─ shared receive queue ─ card
@@ -44,25 +44,4 @@ type Receiver interface {
 	Receive(completion *hermon.Completion, buffer *Buffer)
 	// Flush ends a batch. It may be called more than once.
 	Flush()
-}
-
-// Sizes says how much registered memory a worker has.
-type Sizes struct {
-	// Pool lists the classes of send buffers, the smallest first.
-	Pool []Class
-	// Rings lists the shared receive queues.
-	Rings []Class
-}
-
-// A Class is a number of buffers of one size.
-type Class struct {
-	Size  int
-	Count int
-}
-
-func totalBytes(classes []Class) (total int) {
-	for _, class := range classes {
-		total += class.Size * class.Count
-	}
-	return total
 }

@@ -29,7 +29,7 @@ type Target struct {
 // A SendQueue batches the sends of a queue pair and keeps their buffers until
 // the card is done with them.
 type SendQueue struct {
-	// Failed is told, by mail, of the first failure since Repaired.
+	// Failed is told, by mail, of the first failure.
 	Failed func(error)
 	// Resumed is told, by mail, when sends complete after AwaitRoom gave up.
 	Resumed func()
@@ -132,8 +132,8 @@ func (q *SendQueue) AfterSends(task func()) {
 	q.complete(q.done)
 }
 
-// Abandon forgets what is outstanding. The queue pair must be in RESET or gone.
-func (q *SendQueue) Abandon() {
+// abandon forgets what is outstanding. The queue pair must be in RESET or gone.
+func (q *SendQueue) abandon() {
 	q.batch, q.failing = q.batch[:0], false
 	q.Lost += uint64(q.Outstanding())
 	q.complete(q.added)
@@ -141,7 +141,7 @@ func (q *SendQueue) Abandon() {
 
 // Close abandons the queue for good.
 func (q *SendQueue) Close() {
-	q.Abandon()
+	q.abandon()
 	delete(q.worker.queues, q.serial)
 }
 
@@ -197,9 +197,6 @@ func (q *SendQueue) fail(err error) {
 		q.worker.Do(func() { q.Failed(err) })
 	}
 }
-
-// Repaired says that the last failure has been seen to, so the next one is told.
-func (q *SendQueue) Repaired() { q.failing = false }
 
 func (w *Worker) postSends() {
 	for _, q := range w.unposted {

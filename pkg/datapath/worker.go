@@ -28,6 +28,10 @@ var moderation = hermon.Moderation{Count: 8, Period: 4 * time.Microsecond}
 
 // A Worker moves packets between uplinks and queue pairs.
 type Worker struct {
+	// Usage is for the tenants to keep within limits of their own.
+	Usage struct{ HeldBytes, Outbound, Inbound int }
+
+	engine    *Engine
 	mr        *hermon.MR
 	channel   *hermon.Channel
 	sendCQ    *hermon.CQ
@@ -40,7 +44,6 @@ type Worker struct {
 	now      time.Duration
 	stopping bool
 	fault    error // of the card's queues, which are then left alone
-	failed   func(error)
 
 	pool    []*stock
 	sources []source
@@ -57,16 +60,15 @@ type Worker struct {
 	completions [BatchSize]hermon.Completion
 }
 
-// NewWorker starts a worker. failed is called, once, if its queues break.
-func NewWorker(device *hermon.Device, pd *hermon.PD, sizes Sizes, failed func(error)) (_ *Worker, err error) {
+func newWorker(engine *Engine, sizes Sizes) (_ *Worker, err error) {
 	w := &Worker{
 		epoch:     time.Now(),
-		failed:    failed,
+		engine:    engine,
 		queues:    make(map[uint32]*SendQueue),
 		receivers: make(map[ib.QPN]Receiver),
 	}
 	defer w.teardown.UnwindOnError(&err)
-	if err := w.openQueues(device, pd, sizes); err != nil {
+	if err := w.openQueues(engine.Port.Device(), engine.PD, sizes); err != nil {
 		return nil, err
 	}
 	if w.waker, err = newWaker(w.channel.FD()); err != nil {
@@ -127,9 +129,6 @@ func (w *Worker) openQueues(device *hermon.Device, pd *hermon.PD, sizes Sizes) (
 	w.teardown.Push(w.receiveCQ.Close)
 	return nil
 }
-
-// Close stops the worker and frees its memory. Its queue pairs must be closed.
-func (w *Worker) Close() error { return w.teardown.Unwind() }
 
 // QPConfig describes a queue pair that this worker serves. With a nil ring it
 // only sends.
@@ -219,5 +218,5 @@ func (w *Worker) check(action string, err error) {
 	}
 	w.fault = fmt.Errorf("%s a queue: %w", action, err)
 	w.waker.forget(w.channel.FD())
-	w.failed(w.fault)
+	w.engine.fail(w.fault)
 }

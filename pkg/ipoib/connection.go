@@ -57,12 +57,12 @@ type connection struct {
 
 // connect starts a connection if one is due. Datagrams flow meanwhile.
 func (l *lane) connect(to *peer) {
-	if l.worker.Now() < to.connectAt || l.worker.outbound >= maxConnections {
+	if l.worker.Now() < to.connectAt || l.worker.Usage.Outbound >= maxConnections {
 		return
 	}
 	c := &connection{lane: l, peer: to, id: rand.Uint64(), lastUsed: l.worker.Now()}
 	to.connection, l.outbound[c] = c, struct{}{}
-	l.worker.outbound++
+	l.worker.Usage.Outbound++
 	l.connections.Add(1)
 	l.sweepSoon()
 	c.repeat(handshake{step: stepRequest}, requestTries)
@@ -109,7 +109,7 @@ func (c *connection) prepare(accept handshake) {
 	fence := handshake{step: stepFence, psn: rand.N(ib.MaxPSN), mtu: min(accept.mtu, l.connectionMTU(c.peer))}
 	attr := l.reliableAttr(c.peer, accept.qpn, fence.psn, fence.mtu)
 	l.offWorker(func() func() {
-		qp, err := l.in.engine.pd.OpenQP(l.worker.QPConfig(hermon.RC, connectionDepth, nil), attr)
+		qp, err := l.in.engine.PD.OpenQP(l.worker.QPConfig(hermon.RC, connectionDepth, nil), attr)
 		return func() {
 			switch {
 			case err != nil:
@@ -196,7 +196,7 @@ func (c *connection) close() {
 	}
 	c.phase = phaseClosed
 	delete(l.outbound, c)
-	l.worker.outbound--
+	l.worker.Usage.Outbound--
 	l.connections.Add(-1)
 	if c.qp != nil {
 		c.queue.Post() // nothing may be posted once the queue pair is going
@@ -229,7 +229,7 @@ func (c *connection) detach() {
 // destroy frees a connection's queue pair, and then the buffers that it still had.
 func (l *lane) destroy(qp *hermon.QP, queue *datapath.SendQueue) {
 	l.in.tasks.Go(func() {
-		l.in.engine.quiesce(qp, l.worker)
+		l.worker.Quiesce(qp)
 		if queue != nil {
 			l.worker.Call(func() {
 				queue.Close()

@@ -68,9 +68,9 @@ func (l *lane) startLocating(d *destination) {
 		defer cancel()
 		address, err := d.locate(ctx)
 		var ah *hermon.AH
-		route := engine.port.Route(address)
+		route := engine.Port.Route(address)
 		if err == nil && route != known {
-			ah, err = engine.pd.CreateAH(route)
+			ah, err = engine.PD.CreateAH(route)
 		}
 		return func() { l.finishLocating(d, route, ah, err) }
 	})

@@ -39,7 +39,7 @@ func (in *Instance) ProbePeer(ctx context.Context, addr netip.Addr) (LinkAddr, e
 	if !found {
 		return holder, fmt.Errorf("no other host of partition %s answers for %s: check the address, and that one of the two ports is a full member", in.config.PKey, addr)
 	}
-	path, err := in.engine.subnet.Path(ctx, in.config.PKey, holder.GID)
+	path, err := in.engine.Subnet.Path(ctx, in.config.PKey, holder.GID)
 	if err != nil {
 		return holder, err
 	}

@@ -21,8 +21,6 @@ const (
 
 // A frame is an offload header, an Ethernet header and a payload.
 const (
-	ethernetLen = 14
-
 	destinationAt = offload.HeaderLen
 	sourceAt      = destinationAt + 6
 	etherTypeAt   = sourceAt + 6
@@ -52,11 +50,16 @@ func (p *packet) etherType() etherType {
 }
 func (p *packet) payload() []byte { return p.frame[payloadAt:] }
 
+func ethernetHeader(destination, source MAC, kind etherType) (header [datapath.EthernetLen]byte) {
+	copy(header[:], destination[:])
+	copy(header[len(destination):], source[:])
+	binary.BigEndian.PutUint16(header[2*len(destination):], uint16(kind))
+	return header
+}
+
 func putFrameHeader(frame []byte, h offload.Header, destination, source MAC, kind etherType) {
-	h.Encode(frame, ethernetLen)
-	copy(frame[destinationAt:], destination[:])
-	copy(frame[sourceAt:], source[:])
-	binary.BigEndian.PutUint16(frame[etherTypeAt:], uint16(kind))
+	h.Encode(frame, datapath.EthernetLen)
+	*(*[datapath.EthernetLen]byte)(frame[destinationAt:]) = ethernetHeader(destination, source, kind)
 }
 
 func putEncapsulation(b []byte, kind etherType) { binary.BigEndian.PutUint32(b, uint32(kind)<<16) }

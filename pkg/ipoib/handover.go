@@ -13,7 +13,7 @@ import (
 //	old                          new
 //	Bequeath ──────────────────▶ Start with Config.Inheritance, Assign, Prepare
 //	Pause    ──────────────────▶ Resume: reads the uplinks, announces its link address
-//	Close, after HandoverLinger
+//	Close, after HandoverLinger and with the memberships abandoned to the new one
 //
 // A paused instance still delivers the unicast that peers send to its link
 // address, so nothing is lost while they learn the new one. Multicast reaches both,
@@ -41,7 +41,7 @@ func (in *Instance) Bequeath() Inheritance {
 	legacy := Inheritance{Learned: make(map[MAC][]netip.Addr), Groups: make(map[MAC][]netip.Addr)}
 	seen := make(map[netip.Addr]bool)
 	in.callLanes(func(l *lane) {
-		legacy.Senders = append(legacy.Senders, LinkAddr{QPN: l.qp.Number(), GID: l.link.address.GID})
+		legacy.Senders = append(legacy.Senders, LinkAddr{QPN: l.datagrams.QP.Number(), GID: l.link.address.GID})
 		for _, n := range l.neighbours {
 			if n.peer != nil && !seen[n.addr] && l.worker.Now()-n.lastUsed < sendGroupIdle && len(seen) < maxInherited {
 				seen[n.addr] = true
@@ -128,10 +128,6 @@ func (in *Instance) Resume() (err error) {
 	in.lanes[0].do(in.query)
 	return err
 }
-
-// Abandon leaves the port's memberships to a successor: the subnet administrator
-// does not count them, so our leaving would be its leaving too.
-func (e *Engine) Abandon() { e.subnet.Abandon() }
 
 func (in *Instance) isPredecessor(sender LinkAddr) bool {
 	return in.config.Inheritance != nil && slices.Contains(in.config.Inheritance.Senders, sender)

@@ -49,7 +49,7 @@ func TestHandoverLosesAndRepeatsNothing(t *testing.T) {
 	successor.Prepare(t.Context())
 	exchange(20)
 	old.Pause()
-	old.engine.Abandon()
+	old.engine.Subnet.Abandon()
 	must(t, successor.Resume())
 	exchange(50)
 	eventually(t, "the peer knows the new link address", func() bool { return peer.Status().Neighbours[0].Address == successor.Status().Address })

@@ -3,6 +3,7 @@ package ipoib
 import (
 	"encoding/binary"
 
+	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/ib"
 )
 
@@ -82,7 +83,7 @@ func parseHandshake(b []byte) (handshake, bool) {
 		qpn: ib.QPN(f.QPN), psn: ib.PSN(f.PSN), mtu: ib.MTU(f.MTU),
 		limits: FrameLimits{IPv4: int(min(f.IPv4, MaxFrame)), IPv6: int(min(f.IPv6, MaxFrame)), UDP: f.UDP},
 	}
-	valid := h.step >= stepRequest && h.step <= stepGoodbye && h.lane < MaxWorkers && h.from.isUnicast()
+	valid := h.step >= stepRequest && h.step <= stepGoodbye && h.lane < datapath.MaxWorkers && h.from.isUnicast()
 	if h.step == stepAccept || h.step == stepFence {
 		valid = valid && h.mtu.IsValid() && h.psn <= ib.MaxPSN && LinkAddr{QPN: h.qpn, GID: h.from.GID}.isUnicast()
 	}

@@ -21,7 +21,7 @@ func (q *holdQueue) isEmpty() bool { return len(q.packets) == 0 }
 
 func (l *lane) hold(q *holdQueue, p *packet, limit int) {
 	cost := len(p.frame) + heldOverhead
-	if q.bytes+cost > limit || l.held+cost > maxHeldPerLane || l.worker.held+cost > maxHeldPerWorker || q.isCrowdedBy(p, limit) {
+	if q.bytes+cost > limit || l.held+cost > maxHeldPerLane || l.worker.Usage.HeldBytes+cost > maxHeldPerWorker || q.isCrowdedBy(p, limit) {
 		l.drop(dropHoldFull)
 		return
 	}
@@ -47,7 +47,7 @@ func (q *holdQueue) isCrowdedBy(p *packet, limit int) bool {
 func (l *lane) chargeHold(q *holdQueue, cost int) {
 	q.bytes += cost
 	l.held += cost
-	l.worker.held += cost
+	l.worker.Usage.HeldBytes += cost
 }
 
 // shift passes the oldest packet to send, in a send buffer again, and removes it

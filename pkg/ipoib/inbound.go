@@ -60,7 +60,7 @@ func (l *lane) answerSender(h handshake) {
 	default:
 		if p := l.peerAt(h.from); p == nil {
 			return
-		} else if h.step == stepFence || l.in.config.Mode == ModeDatagram || l.worker.inbound >= maxConnections {
+		} else if h.step == stepFence || l.in.config.Mode == ModeDatagram || l.worker.Usage.Inbound >= maxConnections {
 			l.signal(p, handshake{step: stepRefuse, lane: h.lane, id: h.id})
 		} else {
 			l.accept(&inbound{lane: l, key: key, peer: p, id: h.id, lastUsed: l.worker.Now()})
@@ -70,14 +70,14 @@ func (l *lane) answerSender(h handshake) {
 
 func (l *lane) accept(c *inbound) {
 	l.inbound[c.key] = c
-	l.worker.inbound++
+	l.worker.Usage.Inbound++
 	l.connections.Add(1)
 	c.peer.inbound++
 	l.sweepSoon()
 	l.checkWay(&c.peer.destination)
-	attr := hermon.QPAttr{State: hermon.StateInit, Port: l.in.engine.port.Number(), PKeyIndex: l.link.pkeyIndex}
+	attr := hermon.QPAttr{State: hermon.StateInit, Port: l.in.engine.Port.Number(), PKeyIndex: l.link.pkeyIndex}
 	c.prepare(phaseFencing, func() (*hermon.QP, error) {
-		return l.in.engine.pd.OpenQP(l.worker.QPConfig(hermon.RC, 1, l.worker.Ring(connectionRing)), attr)
+		return l.in.engine.PD.OpenQP(l.worker.QPConfig(hermon.RC, 1, l.worker.Ring(datapath.ConnectionRing)), attr)
 	})
 }
 
@@ -120,7 +120,7 @@ func (c *inbound) answer() {
 	switch c.phase {
 	case phaseFencing:
 		// The sender lowers the MTU to that of the path, which is the same both ways.
-		c.signal(handshake{step: stepAccept, qpn: c.qp.Number(), mtu: l.in.engine.port.Info().MTU, limits: l.in.config.Limits})
+		c.signal(handshake{step: stepAccept, qpn: c.qp.Number(), mtu: l.in.engine.Port.Info().MTU, limits: l.in.config.Limits})
 	case phaseOpen:
 		c.signal(handshake{step: stepReady})
 	default:
@@ -161,7 +161,7 @@ func (c *inbound) Receive(completion *hermon.Completion, buffer *datapath.Buffer
 }
 
 func (c *inbound) gather(piece []byte, buffer *datapath.Buffer) {
-	if c.phase != phaseOpen || len(piece) != min(c.missing, messageSize) {
+	if c.phase != phaseOpen || len(piece) != min(c.missing, datapath.MessageSize) {
 		c.breakOff(dropMalformedFromFabric)
 		return
 	}
@@ -172,7 +172,7 @@ func (c *inbound) gather(piece []byte, buffer *datapath.Buffer) {
 		c.letGo()
 		return
 	}
-	if l.worker.Ring(connectionRing).Keep(buffer) {
+	if l.worker.Ring(datapath.ConnectionRing).Keep(buffer) {
 		c.kept = append(c.kept, buffer)
 	} else {
 		piece = slices.Clone(piece)
@@ -183,7 +183,7 @@ func (c *inbound) gather(piece []byte, buffer *datapath.Buffer) {
 // letGo returns a record's buffers, which the ring posts again only after Flush.
 func (c *inbound) letGo() {
 	for _, buffer := range c.kept {
-		c.lane.worker.Ring(connectionRing).Return(buffer)
+		c.lane.worker.Ring(datapath.ConnectionRing).Return(buffer)
 	}
 	clear(c.pieces)
 	c.pieces, c.kept = c.pieces[:0], c.kept[:0]
@@ -198,7 +198,7 @@ func (c *inbound) receiveRecord(head []byte, rest [][]byte, length int) {
 	l := c.lane
 	var h offload.Header
 	kind, ip := etherType(binary.BigEndian.Uint16(head[etherTypeAt:])), head[payloadAt:]
-	if !isIP(kind, ip) || isND(ip) || h.Decode(head, ethernetLen) != nil || h.Check(ip, length-payloadAt) != nil {
+	if !isIP(kind, ip) || isND(ip) || h.Decode(head, datapath.EthernetLen) != nil || h.Check(ip, length-payloadAt) != nil {
 		l.drop(dropMalformedFromFabric)
 		return
 	}
@@ -234,7 +234,7 @@ func (c *inbound) close() {
 	c.phase = phaseClosed
 	c.letGo()
 	delete(l.inbound, c.key)
-	l.worker.inbound--
+	l.worker.Usage.Inbound--
 	l.connections.Add(-1)
 	c.peer.inbound--
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/sirupsen/logrus"
 
+	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/ib"
 	"github.com/ib-cni/ib-cni/pkg/subnet"
 	"github.com/ib-cni/ib-cni/pkg/undo"
@@ -17,7 +18,7 @@ import (
 // An Instance is one partition on one port, shared by all its pods. Its methods
 // may be called from any goroutine until Close.
 type Instance struct {
-	engine    *Engine
+	engine    *datapath.Engine
 	config    Config
 	log       logrus.FieldLogger
 	lanes     []*lane
@@ -38,21 +39,21 @@ type Instance struct {
 }
 
 // Start joins a partition and starts to carry its traffic.
-func (e *Engine) Start(ctx context.Context, config Config) (_ *Instance, err error) {
-	if len(config.Uplinks) == 0 || len(config.Uplinks) > MaxWorkers {
-		return nil, fmt.Errorf("an instance takes 1 to %d uplinks, not %d", MaxWorkers, len(config.Uplinks))
+func Start(ctx context.Context, e *datapath.Engine, config Config) (_ *Instance, err error) {
+	if len(config.Uplinks) == 0 || len(config.Uplinks) > datapath.MaxWorkers {
+		return nil, fmt.Errorf("an instance takes 1 to %d uplinks, not %d", datapath.MaxWorkers, len(config.Uplinks))
 	}
-	if _, _, err := e.port.PKeyFor(config.PKey); err != nil {
+	if _, _, err := e.Port.PKeyFor(config.PKey); err != nil {
 		return nil, err
 	}
 	config.PKey = config.PKey.Full()
-	in := &Instance{engine: e, config: config, log: e.log.WithField("pkey", config.PKey), reviews: make(chan struct{}, 1)}
+	in := &Instance{engine: e, config: config, log: e.Log.WithField("pkey", config.PKey), reviews: make(chan struct{}, 1)}
 	in.addresses.init()
 	in.listeners.init()
 	in.joins.init()
 	defer in.teardown.UnwindOnError(&err)
 
-	if in.broadcast, err = e.subnet.JoinBroadcast(ctx, config.PKey, in.review); err != nil {
+	if in.broadcast, err = e.Subnet.JoinBroadcast(ctx, config.PKey, in.Review); err != nil {
 		return nil, err
 	}
 	in.teardown.Push(func() error {
@@ -64,14 +65,14 @@ func (e *Engine) Start(ctx context.Context, config Config) (_ *Instance, err err
 		return nil, err
 	}
 	for number := range config.Uplinks {
-		l, err := newLane(in, number, e.workers[number%len(e.workers)], view)
+		l, err := newLane(in, number, e.Workers[number%len(e.Workers)], view)
 		if err != nil {
 			return nil, err
 		}
-		in.teardown.Push(l.close)
+		in.teardown.Push(l.datagrams.Close)
 		in.lanes = append(in.lanes, l)
 	}
-	view.address.QPN = in.lanes[0].qp.Number()
+	view.address.QPN = in.lanes[0].datagrams.QP.Number()
 	in.link.Store(&view)
 	if err := in.attach(view.broadcast); err != nil {
 		return nil, err
@@ -91,27 +92,23 @@ func (e *Engine) Start(ctx context.Context, config Config) (_ *Instance, err err
 	if err != nil {
 		return nil, err
 	}
-	e.mu.Lock()
-	e.instances[in] = struct{}{}
-	e.mu.Unlock()
+	e.Admit(in)
 	in.tasks.Go(in.supervise)
 	in.startListening()
-	in.review() // for what happened before the engine knew of the instance
+	in.Review() // for what happened before the engine knew of the instance
 	return in, nil
 }
 
 // stop ends all traffic and every task, and leaves the queue pairs to be closed.
 func (in *Instance) stop(cancel context.CancelFunc) {
-	in.engine.mu.Lock()
-	delete(in.engine.instances, in)
-	in.engine.mu.Unlock()
+	in.engine.Dismiss(in)
 	in.callLanes((*lane).stop)
 	in.joins.mu.Lock() // no join starts once this is seen
 	cancel()
 	in.joins.mu.Unlock()
 	in.listeners.stopTimer()
 	for _, l := range in.lanes {
-		l.finishSending()
+		l.datagrams.Finish()
 	}
 	in.tasks.Wait()
 }
@@ -145,7 +142,8 @@ func (in *Instance) tellLanes(task func(*lane)) {
 	}
 }
 
-func (in *Instance) notice(notice subnet.Notice) {
+// Notice implements [datapath.Tenant].
+func (in *Instance) Notice(notice subnet.Notice) {
 	if notice.Kind == subnet.PathsStale {
 		in.tellLanes((*lane).doubtDestinations)
 		return
@@ -156,10 +154,11 @@ func (in *Instance) notice(notice subnet.Notice) {
 	}
 }
 
-func (in *Instance) queuePairFailed(qpn ib.QPN) {
+// QueuePairFailed implements [datapath.Tenant].
+func (in *Instance) QueuePairFailed(qpn ib.QPN) {
 	for _, l := range in.lanes {
-		if l.qp.Number() == qpn {
-			in.review()
+		if l.datagrams.QP.Number() == qpn {
+			in.Review()
 		} else if l.connections.Load() > 0 {
 			l.do(func() { l.connectionFailed(qpn) })
 		}

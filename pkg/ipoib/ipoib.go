@@ -1,8 +1,8 @@
 // Package ipoib runs IP over InfiniBand (RFC 4391) in user space, between a
 // partition's bridge and its queue pairs.
 //
-// An [Engine] holds a port's workers. An [Instance] is one partition on it, and
-// has a lane on each worker. A lane shares nothing with the others: it has its
+// An [Instance] is one partition on a port's [datapath.Engine], and has a lane on
+// each of its workers. A lane shares nothing with the others: it has its
 // own queue pairs, neighbours and connections, and the uplink keeps each flow on
 // one lane. Outwards (send.go):
 //
@@ -23,7 +23,7 @@ import (
 
 const (
 	// MaxFrame is the largest GSO packet that an uplink may bring.
-	MaxFrame = 256 << 10
+	MaxFrame = datapath.MaxFrame
 	// MaxMTU is the largest MTU between agents, the same as RFC 4755's in Linux.
 	MaxMTU = 65520
 )

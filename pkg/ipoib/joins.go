@@ -132,7 +132,7 @@ func (in *Instance) keepJoined(ctx context.Context, key joinKey, j *join) {
 // receiveGroup holds a membership, and follows its MLID, until ctx ends or it fails.
 func (in *Instance) receiveGroup(ctx context.Context, key joinKey, j *join) error {
 	changed := make(chan struct{}, 1)
-	membership, err := in.engine.subnet.Join(ctx, in.link.Load().broadcast, key.mgid, key.role, func() { nudge(changed) })
+	membership, err := in.engine.Subnet.Join(ctx, in.link.Load().broadcast, key.mgid, key.role, func() { nudge(changed) })
 	if err != nil {
 		return err
 	}
@@ -162,7 +162,7 @@ func (in *Instance) attach(group subnet.Group) error {
 	t, key := &in.joins, attachment{group.MGID, group.MLID}
 	t.attaching.Lock()
 	defer t.attaching.Unlock()
-	if err := in.lanes[0].qp.Attach(key.mgid, key.mlid); err != nil {
+	if err := in.lanes[0].datagrams.QP.Attach(key.mgid, key.mlid); err != nil {
 		return err
 	}
 	t.attached[key]++
@@ -179,7 +179,7 @@ func (in *Instance) detach(group subnet.Group) {
 		return
 	}
 	delete(t.attached, key)
-	if err := in.lanes[0].qp.Detach(key.mgid, key.mlid); err != nil && !errors.Is(err, hermon.ErrInvalid) {
+	if err := in.lanes[0].datagrams.QP.Detach(key.mgid, key.mlid); err != nil && !errors.Is(err, hermon.ErrInvalid) {
 		in.log.WithError(err).Debug("cannot detach")
 	}
 }

@@ -6,34 +6,26 @@ import (
 	"time"
 
 	"github.com/ib-cni/ib-cni/pkg/datapath"
-	"github.com/ib-cni/ib-cni/pkg/hermon"
 	"github.com/ib-cni/ib-cni/pkg/ib"
 	"github.com/ib-cni/ib-cni/pkg/offload"
 )
 
-const (
-	datagramDepth = 1024
-	sweepInterval = time.Second
-	// farewellLimit bounds the wait for the last sends of a lane that is closing.
-	farewellLimit = 100 * time.Millisecond
-)
+const sweepInterval = time.Second
 
 // A lane is an instance's part on one worker. Past the first group of fields,
 // only that worker touches it.
 type lane struct {
 	in          *Instance
 	number      int
-	worker      *worker
+	worker      *datapath.Worker
 	uplink      Uplink
-	qp          *hermon.QP
+	datagrams   *datapath.Datagrams
 	connections atomic.Int32
 
-	link      *link
-	datagrams *datapath.SendQueue
-	resetting bool // the datagram queue pair takes no sends
-	paused    bool // another instance has the uplink
-	stopped   bool
-	sweeping  bool
+	link     *link
+	paused   bool // another instance has the uplink
+	stopped  bool
+	sweeping bool
 
 	neighbours map[MAC]*neighbour
 	unresolved int
@@ -46,16 +38,17 @@ type lane struct {
 
 	// These are here so that no packet allocates them.
 	current    packet
+	sendingTo  *destination
 	segmenter  offload.Segmenter
 	fragmenter offload.Fragmenter
 	arrivals   arrivals
-	outbox     outbox
+	outbox     datapath.Outbox
 
 	traffic Traffic
 	drops   [dropReasons]uint64
 }
 
-func newLane(in *Instance, number int, w *worker, view link) (*lane, error) {
+func newLane(in *Instance, number int, w *datapath.Worker, view link) (*lane, error) {
 	l := &lane{
 		in: in, number: number, worker: w, uplink: in.config.Uplinks[number],
 		neighbours: make(map[MAC]*neighbour),
@@ -65,25 +58,20 @@ func newLane(in *Instance, number int, w *worker, view link) (*lane, error) {
 		inbound:    make(map[inboundKey]*inbound),
 		budgets:    make(map[MAC]*budget),
 	}
-	var ring *datapath.Ring
 	if number == 0 {
-		ring = w.Ring(datagramRing)
 		l.arrivals.init(in.config.Limits)
 	}
 	var err error
-	if l.qp, err = in.engine.pd.OpenQP(w.QPConfig(hermon.UD, datagramDepth, ring), in.datagramAttr(view)); err != nil {
+	if l.datagrams, err = w.OpenDatagrams(in.datagramAttr(view), number == 0, in.Review); err != nil {
 		return nil, err
 	}
-	w.Call(func() {
-		l.datagrams = w.NewSendQueue(l.qp, datagramDepth)
-		l.datagrams.Failed = func(error) { in.review() }
-	})
+	l.datagrams.Sent = l.noteSent
 	return l, nil
 }
 
 func (l *lane) start(view *link) error {
 	l.link = view
-	l.worker.Listen(l.qp.Number(), l)
+	l.worker.Listen(l.datagrams.QP.Number(), l)
 	if l.paused = l.in.config.Inheritance != nil; l.paused {
 		return nil
 	}
@@ -102,7 +90,7 @@ func (l *lane) setLink(view *link) {
 func (l *lane) stop() {
 	l.stopped = true
 	l.worker.RemoveUplink(l.uplink)
-	l.worker.Unlisten(l.qp.Number())
+	l.worker.Unlisten(l.datagrams.QP.Number())
 	l.hangUpAll()
 	for _, n := range l.neighbours {
 		l.forgetNeighbour(n)
@@ -113,26 +101,6 @@ func (l *lane) stop() {
 	for _, g := range l.groups {
 		l.retire(&g.destination)
 	}
-}
-
-// finishSending lets the farewells go, and then starts the tasks that free what
-// they used.
-func (l *lane) finishSending() {
-	sent := make(chan struct{})
-	l.worker.Do(func() { l.datagrams.AfterSends(func() { close(sent) }) })
-	select {
-	case <-sent:
-	case <-time.After(farewellLimit):
-	}
-	l.in.engine.quiesce(l.qp, l.worker)
-	l.worker.Call(l.datagrams.Abandon)
-	l.worker.Call(func() {}) // comes after what Abandon mailed
-}
-
-func (l *lane) close() error {
-	err := l.qp.Close()
-	l.worker.Call(l.datagrams.Close)
-	return err
 }
 
 // do mails a task that is void once the lane has stopped.

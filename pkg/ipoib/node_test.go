@@ -34,8 +34,8 @@ const (
 
 // testSizes stay under the 8 MiB that a user may lock, and run short easily.
 var testSizes = datapath.Sizes{
-	Pool:  []datapath.Class{{Size: smallBuffer, Count: 32}, {Size: MaxFrame + cacheSkew, Count: 4}},
-	Rings: []datapath.Class{{Size: messageSize, Count: 16}, {Size: 4096 + cacheSkew, Count: 512}},
+	Pool:  []datapath.Class{{Size: datapath.SmallBuffer, Count: 32}, {Size: MaxFrame + 64, Count: 4}},
+	Rings: []datapath.Class{{Size: datapath.MessageSize, Count: 16}, {Size: 4096 + 64, Count: 512}},
 }
 
 var fullLimits = FrameLimits{IPv4: MaxFrame, IPv6: MaxFrame, UDP: true}
@@ -131,21 +131,21 @@ func startNode(t testing.TB, fabric *fabrictest.Fabric, number byte, options nod
 	if options.written == nil {
 		options.written = func(parts [][]byte) { n.frames <- slices.Concat(parts...) }
 	}
-	engine, err := NewEngine(fabric.Port(t, n.guid), EngineConfig{Workers: max(options.workers, 1), Log: log, sizes: options.sizes})
+	engine, err := datapath.NewEngine(fabric.Port(t, n.guid), datapath.Config{Workers: max(options.workers, 1), Log: log, Sizes: options.sizes})
 	must(t, err)
 	config := Config{PKey: testPKey, Mode: options.mode, Limits: options.limits}
 	if old := options.predecessor; old != nil {
 		n.mac, n.frames, n.uplinks = old.mac, old.frames, old.uplinks
 		config.Uplinks, config.Inheritance = old.config.Uplinks, new(old.Bequeath())
 	}
-	for range engine.Workers() - len(n.uplinks) {
+	for range len(engine.Workers) - len(n.uplinks) {
 		bell, err := unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
 		must(t, err)
 		t.Cleanup(func() { unix.Close(bell) })
 		u := &memoryUplink{bell: bell, written: options.written}
 		n.uplinks, config.Uplinks = append(n.uplinks, u), append(config.Uplinks, u)
 	}
-	n.Instance, err = engine.Start(t.Context(), config)
+	n.Instance, err = Start(t.Context(), engine, config)
 	must(t, err)
 	n.stop = sync.OnceFunc(func() {
 		must(t, n.Close())
@@ -310,7 +310,7 @@ func transportPayloads(t testing.TB, frame []byte, wanted uint8) (payloads [][]b
 	if protocol, _, ok := offload.Transport(p.payload()); !ok || protocol != wanted {
 		return nil
 	}
-	must(t, p.offload.Decode(frame, ethernetLen))
+	must(t, p.offload.Decode(frame, datapath.EthernetLen))
 	must(t, p.offload.Check(p.payload(), len(p.payload())))
 	var segmenter offload.Segmenter
 	segmenter.Segment(p.offload, p.payload())

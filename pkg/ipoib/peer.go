@@ -48,7 +48,7 @@ func (l *lane) peerAt(address LinkAddr) *peer {
 
 func (p *peer) locate(ctx context.Context) (hermon.Address, error) {
 	in := p.lane.in
-	path, err := in.engine.subnet.Path(ctx, in.config.PKey, p.address.GID)
+	path, err := in.engine.Subnet.Path(ctx, in.config.PKey, p.address.GID)
 	if err == nil {
 		p.pathMTU.Store(uint32(path.MTU))
 	}
@@ -81,7 +81,7 @@ func (p *peer) renewPath() {
 	l := p.lane
 	if now := l.worker.Now(); p.doubtedAt == 0 || now-p.doubtedAt >= locateRetry {
 		p.doubtedAt = now
-		l.in.engine.subnet.ForgetPath(l.in.config.PKey, p.address.GID)
+		l.in.engine.Subnet.ForgetPath(l.in.config.PKey, p.address.GID)
 		p.doubt()
 		l.checkWay(&p.destination)
 	}

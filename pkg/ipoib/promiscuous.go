@@ -19,7 +19,7 @@ func (in *Instance) SetPromiscuous(on bool) error {
 		ctx, cancel := context.WithTimeout(in.ctx, locateLimit)
 		defer cancel()
 		broadcast := in.link.Load().broadcast
-		trial, err := in.engine.subnet.Join(ctx, broadcast, broadcast.MGID, subnet.RoleListener, func() {})
+		trial, err := in.engine.Subnet.Join(ctx, broadcast, broadcast.MGID, subnet.RoleListener, func() {})
 		if err != nil {
 			return err
 		}
@@ -56,7 +56,7 @@ func (in *Instance) surveyGroups(ctx context.Context) {
 	}
 	defer follow(nil)
 	for {
-		if groups, err := in.engine.subnet.Groups(ctx, in.config.PKey); err == nil {
+		if groups, err := in.engine.Subnet.Groups(ctx, in.config.PKey); err == nil {
 			follow(groups)
 		}
 		select {

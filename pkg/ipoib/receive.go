@@ -40,7 +40,7 @@ type origin struct {
 func (l *lane) Receive(completion *hermon.Completion, buffer *datapath.Buffer) {
 	if completion.Status != hermon.StatusSuccess {
 		l.drop(dropReceiveFailed)
-		l.in.review()
+		l.in.Review()
 		return
 	}
 	datagram := buffer.Bytes[:completion.Length]
@@ -86,7 +86,7 @@ func (l *lane) Receive(completion *hermon.Completion, buffer *datapath.Buffer) {
 // the local pods already. The host's IPoIB has the same GID but another QPN.
 func (l *lane) isOwn(sender LinkAddr) bool {
 	return sender.GID == l.link.address.GID &&
-		slices.ContainsFunc(l.in.lanes, func(other *lane) bool { return other.qp.Number() == sender.QPN })
+		slices.ContainsFunc(l.in.lanes, func(other *lane) bool { return other.datagrams.QP.Number() == sender.QPN })
 }
 
 // Flush delivers the batch.
@@ -102,7 +102,7 @@ func (l *lane) Flush() {
 		}
 		a.datagrams = a.datagrams[:0]
 	}
-	l.drops[dropUplinkRefused] += uint64(l.outbox.flush(l.uplink))
+	l.drops[dropUplinkRefused] += uint64(l.outbox.Flush(l.uplink))
 }
 
 // deliver addresses an IP packet to its pod. The packet starts in head, after
@@ -129,5 +129,11 @@ func (l *lane) deliver(h offload.Header, head []byte, rest [][]byte, length int,
 			return
 		}
 	}
-	l.outbox.add(h, pod, neighbourMAC(source), ipType(ip), ip, rest)
+	l.outbox.Add(h, ethernetHeader(pod, neighbourMAC(source), ipType(ip)), ip, rest)
+}
+
+// tellPods writes one frame of the instance's own to the bridge.
+func (l *lane) tellPods(destination MAC, kind etherType, payload []byte) {
+	l.outbox.Add(offload.Header{}, ethernetHeader(destination, agentMAC, kind), payload, nil)
+	l.Flush()
 }

@@ -13,7 +13,6 @@ import (
 // of whole records, or a piece of a single one. So acknowledgements share a
 // receive buffer, and the largest frame needs no larger one.
 const (
-	messageSize    = 32 << 10
 	recordLengthAt = destinationAt
 
 	// packLimit is the largest frame that is cheaper to copy than to post.
@@ -81,7 +80,7 @@ func (c *connection) sendCut(p *packet) {
 // post reports false, and leaves the packet as it was, if the queue has no room.
 func (c *connection) post(p *packet, patience time.Duration) bool {
 	record := p.frame
-	if !c.queue.AwaitRoom((len(record)+messageSize-1)/messageSize, p.buffer, patience) {
+	if !c.queue.AwaitRoom((len(record)+datapath.MessageSize-1)/datapath.MessageSize, p.buffer, patience) {
 		if c.queue.Outstanding() == 0 && patience > 0 {
 			c.lane.after(time.Millisecond, c.sendHeld)
 		}
@@ -93,15 +92,15 @@ func (c *connection) post(p *packet, patience time.Duration) bool {
 	}
 	clear(record[recordLengthAt:etherTypeAt])
 	binary.BigEndian.PutUint32(record[recordLengthAt:], uint32(len(record)))
-	if len(record) <= packLimit && c.queue.Append(record, messageSize) {
+	if len(record) <= packLimit && c.queue.Append(record, datapath.MessageSize) {
 		return true
 	}
 	for len(record) > 0 {
-		piece := record[:min(len(record), messageSize)]
+		piece := record[:min(len(record), datapath.MessageSize)]
 		c.queue.Add(datapath.Target{}, datapath.Part{Bytes: piece, Buffer: p.buffer}, datapath.Part{})
 		record = record[len(piece):]
 	}
-	if len(p.frame) > messageSize {
+	if len(p.frame) > datapath.MessageSize {
 		c.queue.Post() // nothing can be appended, so let the card begin
 	}
 	return true
@@ -114,5 +113,5 @@ func recordLength(message []byte) (length int, ok bool) {
 	}
 	length = int(binary.BigEndian.Uint32(message[recordLengthAt:]))
 	// A record that spans messages fills the first, so its headers are all there.
-	return length, length >= payloadAt && length <= payloadAt+MaxFrame && (length <= len(message) || len(message) == messageSize)
+	return length, length >= payloadAt && length <= payloadAt+MaxFrame && (length <= len(message) || len(message) == datapath.MessageSize)
 }

@@ -29,11 +29,11 @@ func (k *link) sameEnd(other *link) bool {
 }
 
 func (in *Instance) observeLink() (link, error) {
-	port := in.engine.port
+	port := in.engine.Port
 	info := port.Info()
 	view := link{address: LinkAddr{GID: info.GID}, lid: info.LID, gidIndex: info.GIDIndex}
 	if len(in.lanes) > 0 {
-		view.address.QPN = in.lanes[0].qp.Number()
+		view.address.QPN = in.lanes[0].datagrams.QP.Number()
 	}
 	view.broadcast, _ = in.broadcast.Group()
 	var err error
@@ -41,9 +41,9 @@ func (in *Instance) observeLink() (link, error) {
 	return view, err
 }
 
-// review has the supervisor compare the instance with the port once more. Every
+// Review has the supervisor compare the instance with the port once more. Every
 // kind of event ends up here, so none needs a recovery of its own.
-func (in *Instance) review() { nudge(in.reviews) }
+func (in *Instance) Review() { nudge(in.reviews) }
 
 // reviewPause keeps a queue pair that fails again and again from taking a core.
 const reviewPause = 10 * time.Millisecond
@@ -88,22 +88,15 @@ func (in *Instance) setHealth(err error) (changed bool) {
 
 // mend brings queue pairs and lanes in line with the port and the broadcast group.
 func (in *Instance) mend() error {
-	port := in.engine.port
-	if fault := in.engine.fault.Load(); fault != nil {
-		return *fault
-	}
-	if port.Device().Failed() {
-		return fmt.Errorf("card %s has failed or was removed", port.Device().Name())
-	}
-	if state := port.Info().State; state != hermon.PortActive {
-		return fmt.Errorf("port %s is %s: check the cable and that a subnet manager runs", port, state)
+	if err := in.engine.Health(); err != nil {
+		return err
 	}
 	view, err := in.observeLink()
 	if err != nil {
 		return err
 	}
 	for _, l := range in.lanes {
-		if err := l.mendQueuePair(view); err != nil {
+		if err := l.datagrams.Mend(in.datagramAttr(view)); err != nil {
 			return err
 		}
 	}
@@ -122,48 +115,5 @@ func (in *Instance) mend() error {
 }
 
 func (in *Instance) datagramAttr(view link) hermon.QPAttr {
-	return hermon.QPAttr{State: hermon.StateRTS, Port: in.engine.port.Number(), PKeyIndex: view.pkeyIndex, QKey: view.broadcast.QKey}
-}
-
-// mendQueuePair keeps the queue pair, because its number is the link address that
-// peers know. It runs on the supervisor.
-func (l *lane) mendQueuePair(view link) error {
-	// First, so that a failure during the repair asks for another.
-	l.worker.Call(l.datagrams.Repaired)
-	current, err := l.qp.Query()
-	if err != nil {
-		return err
-	}
-	wanted := l.in.datagramAttr(view)
-	running := current.State == hermon.StateRTS || current.State == hermon.StateSQE
-	switch {
-	case !running || current.PKeyIndex != wanted.PKeyIndex:
-		return l.resetQueuePair(wanted)
-	case current.State == hermon.StateSQE || current.QKey != wanted.QKey:
-		return l.qp.Modify(wanted, hermon.AttrQKey)
-	}
-	return nil
-}
-
-// resetQueuePair is the only way out of ERR, and to another P_Key index.
-func (l *lane) resetQueuePair(wanted hermon.QPAttr) error {
-	l.worker.Call(func() {
-		l.datagrams.Post()
-		l.resetting = true
-	})
-	l.in.engine.quiesce(l.qp, l.worker)
-	// Drivers clean the CQs on the way to RESET, and touch the queues' counters.
-	var err error
-	l.worker.Call(func() {
-		err = l.qp.Modify(hermon.QPAttr{State: hermon.StateReset}, 0)
-		l.datagrams.Abandon()
-	})
-	if err != nil {
-		return err
-	}
-	if err := l.qp.Advance(wanted); err != nil {
-		return err
-	}
-	l.worker.Call(func() { l.resetting = false })
-	return nil
+	return hermon.QPAttr{Port: in.engine.Port.Number(), PKeyIndex: view.pkeyIndex, QKey: view.broadcast.QKey}
 }

@@ -10,7 +10,7 @@ import (
 func (l *lane) Transmit(frame []byte, buffer *datapath.Buffer) {
 	p := &l.current
 	*p = packet{frame: frame, buffer: buffer}
-	if len(frame) < payloadAt || p.offload.Decode(frame, ethernetLen) != nil || p.offload.Check(p.payload(), len(p.payload())) != nil {
+	if len(frame) < payloadAt || p.offload.Decode(frame, datapath.EthernetLen) != nil || p.offload.Check(p.payload(), len(p.payload())) != nil {
 		l.drop(dropMalformedFromPod)
 		return
 	}

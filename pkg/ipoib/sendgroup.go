@@ -73,7 +73,7 @@ func (g *sendGroup) locate(ctx context.Context) (hermon.Address, error) {
 	}
 	if g.membership == nil {
 		var err error
-		g.membership, err = l.in.engine.subnet.Join(ctx, broadcast, g.address.GID, subnet.RoleSendOnly, func() { l.do(g.doubt) })
+		g.membership, err = l.in.engine.Subnet.Join(ctx, broadcast, g.address.GID, subnet.RoleSendOnly, func() { l.do(g.doubt) })
 		if err != nil {
 			return hermon.Address{}, err
 		}

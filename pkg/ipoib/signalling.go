@@ -46,7 +46,7 @@ func (l *lane) handleHandshake(h handshake, lid ib.LID) {
 // directions, since only acknowledgements travel back.
 func (l *lane) reliableAttr(to *peer, remote ib.QPN, psn ib.PSN, mtu ib.MTU) hermon.QPAttr {
 	return hermon.QPAttr{
-		State: hermon.StateRTS, Port: l.in.engine.port.Number(), PKeyIndex: l.link.pkeyIndex,
+		State: hermon.StateRTS, Port: l.in.engine.Port.Number(), PKeyIndex: l.link.pkeyIndex,
 		Route: to.route, PathMTU: mtu, RemoteQPN: remote, SendPSN: psn, ReceivePSN: psn,
 		// 67 ms, eight times. Giving up early costs little: datagrams take over.
 		AckTimeout: 14, Retries: 7,
@@ -58,7 +58,7 @@ func (l *lane) reliableAttr(to *peer, remote ib.QPN, psn ib.PSN, mtu ib.MTU) her
 
 // connectionMTU is the largest that the path and our own port allow.
 func (l *lane) connectionMTU(to *peer) ib.MTU {
-	return min(ib.MTU(to.pathMTU.Load()), l.in.engine.port.Info().MTU)
+	return min(ib.MTU(to.pathMTU.Load()), l.in.engine.Port.Info().MTU)
 }
 
 // connectionFailed handles the card's news of a queue pair that may be the lane's.

@@ -92,6 +92,8 @@ func (in *Instance) Status() Status {
 		s.Connections += int(l.connections.Load())
 		drops := l.drops
 		drops[dropUplinkOverflow] += l.uplink.Overflows()
+		drops[dropSendStalled] += l.datagrams.Stalled
+		drops[dropNoBuffer] += l.datagrams.Starved
 		drops[dropSendFailed] += l.datagrams.Lost
 		for reason, count := range drops {
 			s.Drops[dropNames[reason]] += count
