@@ -18,7 +18,7 @@ type DeviceInfo struct {
 	Firmware string
 	Ports    int
 
-	MaxQPs        int
+	MaxQPs        int //nolint:revive // queue pairs, not queries per second
 	MaxQueueDepth int
 	MaxSRQDepth   int // zero without shared receive queues
 	MaxCQSize     int

@@ -93,10 +93,12 @@ func TestSAChannelClose(t *testing.T) {
 	if err := end.Send(end.address, []byte{1}, 0); !errors.Is(err, hermon.ErrInvalid) {
 		t.Errorf("sending a stub: %v", err)
 	}
-	time.AfterFunc(50*time.Millisecond, func() { _ = end.Close() })
+	closed := make(chan error)
+	time.AfterFunc(50*time.Millisecond, func() { closed <- end.Close() })
 	if _, _, err := end.Receive(); !errors.Is(err, hermon.ErrClosed) {
 		t.Errorf("receiving during Close: %v", err)
 	}
+	check(t, <-closed)
 	if err := end.Close(); !errors.Is(err, hermon.ErrClosed) {
 		t.Errorf("closing twice: %v", err)
 	}

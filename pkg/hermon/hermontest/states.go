@@ -104,7 +104,7 @@ func testResetKeepsNumber(t *testing.T, a, b *host) {
 	exchange(from, to)
 }
 
-func testFlush(t *testing.T, kind hermon.QPType, a, b *host) {
+func testFlush(_ *testing.T, kind hermon.QPType, a, b *host) {
 	e, _ := pair(kind, a, b)
 	e.offer(4, 64)
 	unsignaled := e.request(8, e.buffer(64))

@@ -77,7 +77,7 @@ func (g *kernelGroups) start(m *membership, via hermon.KernelInterface, sendOnly
 	if g.device.link(g.port).roce {
 		space = C.RDMA_PS_UDP
 	}
-	if status, errno := C.rdma_create_id(g.channel, &id, nil, space); status != 0 {
+	if status, errno := C.rdma_create_id(g.channel, &id, nil, space); status != 0 { //nolint:gocritic // it faults code that cgo generates
 		return failure("rdma_create_id", errno)
 	}
 	g.membersMu.Lock()
@@ -132,7 +132,7 @@ func (g *kernelGroups) readEvents() {
 
 func (g *kernelGroups) takeEvent() error {
 	var event *C.struct_rdma_cm_event
-	if status, errno := C.rdma_get_cm_event(g.channel, &event); status != 0 {
+	if status, errno := C.rdma_get_cm_event(g.channel, &event); status != 0 { //nolint:gocritic // it faults code that cgo generates
 		return failure("rdma_get_cm_event", errno)
 	}
 	defer C.rdma_ack_cm_event(event) // until then, the identifier cannot be freed and reused

@@ -52,10 +52,10 @@ func (p *protectionDomain) CreateQP(kind hermon.QPType, depths hermon.Depths, se
 	// against the size of the queue.
 	granted := wanted
 	granted.cap.max_inline_data = wantedInline
-	qp, errno := C.ibv_create_qp(p.pd, &granted)
+	qp, errno := C.ibv_create_qp(p.pd, &granted) //nolint:gocritic // it faults code that cgo generates
 	if qp == nil {
 		granted = wanted
-		qp, errno = C.ibv_create_qp(p.pd, &granted)
+		qp, errno = C.ibv_create_qp(p.pd, &granted) //nolint:gocritic // it faults code that cgo generates
 	}
 	if qp == nil {
 		return nil, hermon.Depths{}, failure("ibv_create_qp", errno)
@@ -131,7 +131,7 @@ func (q *queuePair) Modify(attr hermon.QPAttr, mask hermon.QPMask) error {
 func (q *queuePair) Query() (hermon.QPAttr, error) {
 	var verbs C.struct_ibv_qp_attr
 	var init C.struct_ibv_qp_init_attr
-	if err := result("ibv_query_qp", C.ibv_query_qp(q.qp, &verbs, verbsMask(^hermon.QPMask(0)), &init)); err != nil {
+	if err := result("ibv_query_qp", C.ibv_query_qp(q.qp, &verbs, verbsMask(^hermon.QPMask(0)), &init)); err != nil { //nolint:gocritic // it faults code that cgo generates
 		return hermon.QPAttr{}, err
 	}
 	return hermon.QPAttr{

@@ -72,7 +72,7 @@ type sharedQueue struct{ srq *C.struct_ibv_srq }
 
 func (p *protectionDomain) CreateSRQ(depth int) (hermon.SRQDriver, int, error) {
 	init := C.struct_ibv_srq_init_attr{attr: C.struct_ibv_srq_attr{max_wr: C.uint32_t(depth), max_sge: 1}}
-	srq, errno := C.ibv_create_srq(p.pd, &init)
+	srq, errno := C.ibv_create_srq(p.pd, &init) //nolint:gocritic // it faults code that cgo generates
 	if srq == nil {
 		return nil, 0, failure("ibv_create_srq", errno)
 	}

@@ -4,7 +4,7 @@ package rdmacore
 #include <stdlib.h>
 #include <infiniband/umad.h>
 #include <infiniband/umad_sa.h>
-#include "shim.h"
+#include <errno.h>
 */
 import "C"
 
@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"math"
 	"sync"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -21,10 +22,11 @@ import (
 
 	"github.com/ib-cni/ib-cni/pkg/hermon"
 	"github.com/ib-cni/ib-cni/pkg/ib"
-	"github.com/ib-cni/ib-cni/pkg/undo"
 )
 
-const madSize = 256
+// closeCheckMilliseconds is how long a receiver sleeps before it looks whether the
+// channel is closing. ibsim's poll cannot wait for a second descriptor to wake it.
+const closeCheckMilliseconds = 100
 
 // An saChannel touches its port only through libibumad and libc, never through
 // Go's poller or system calls, so that ibsim's preload can stand in for the kernel.
@@ -32,26 +34,17 @@ type saChannel struct {
 	port    C.int
 	agent   C.int
 	reports bool
-	stop    int // an eventfd, readable once Close has begun
 
-	closing sync.Once
-	mu      sync.RWMutex // held for reading while the descriptors are in use
-	opened  undo.Stack   // empty once closed
+	closed atomic.Bool
+	inUse  sync.RWMutex // held for reading during each call on the port
 }
 
 // OpenSA opens a channel to a port's subnet administrator. It needs no verbs device.
 func OpenSA(device hermon.DeviceName, port hermon.PortNumber) (_ hermon.SAChannel, err error) {
 	c := &saChannel{}
-	defer c.opened.UnwindOnError(&err)
-	if c.stop, err = unix.Eventfd(0, unix.EFD_CLOEXEC); err != nil {
-		return nil, failure("eventfd", err)
-	}
-	c.opened.Push(func() error { return unix.Close(c.stop) })
 	if c.port, err = openPort(device, port); err != nil {
 		return nil, err
 	}
-	// Closing the port also unregisters its agent.
-	c.opened.Push(func() error { return result("umad_close_port", -C.umad_close_port(c.port)) })
 	unix.CloseOnExec(int(c.port))
 
 	// Responses need no claim. Reports do, and a port gives it to one agent only.
@@ -59,7 +52,7 @@ func OpenSA(device hermon.DeviceName, port hermon.PortNumber) (_ hermon.SAChanne
 	if c.agent, err = c.register(&methods[0]); err == nil {
 		c.reports = true
 	} else if c.agent, err = c.register(nil); err != nil {
-		return nil, err
+		return nil, errors.Join(err, c.Close())
 	}
 	return c, nil
 }
@@ -131,12 +124,12 @@ func (c *saChannel) Send(to hermon.MADAddress, mad []byte, timeout time.Duration
 	if len(mad) < C.sizeof_struct_umad_hdr {
 		return fmt.Errorf("%w: a MAD of %d bytes", hermon.ErrInvalid, len(mad))
 	}
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	if c.opened == nil {
+	c.inUse.RLock()
+	defer c.inUse.RUnlock()
+	if c.closed.Load() {
 		return hermon.ErrClosed
 	}
-	length := max(len(mad), madSize) // the kernel takes more only as an RMPP transfer
+	length := max(len(mad), ib.MADLen) // the kernel takes more only as an RMPP transfer
 	p := newPacket(length)
 	copy(p.mad(), mad)
 	p.addressTo(to)
@@ -148,13 +141,14 @@ func (c *saChannel) Send(to hermon.MADAddress, mad []byte, timeout time.Duration
 }
 
 func (c *saChannel) Receive() ([]byte, hermon.MADAddress, error) {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	for room := madSize; c.opened != nil; {
-		if err := result("poll", C.shim_wait(c.port, C.int(c.stop))); errors.Is(err, unix.ECANCELED) {
-			break
-		} else if err != nil {
-			return nil, hermon.MADAddress{}, err
+	c.inUse.RLock()
+	defer c.inUse.RUnlock()
+	for room := ib.MADLen; !c.closed.Load(); {
+		// libibumad says EIO when a signal interrupts the wait.
+		if status, errno := C.umad_poll(c.port, closeCheckMilliseconds); status == -C.ETIMEDOUT || status < 0 && errors.Is(errno, unix.EINTR) {
+			continue
+		} else if status < 0 {
+			return nil, hermon.MADAddress{}, failure("umad_poll", errno)
 		}
 		p, length := newPacket(room), C.int(room)
 		switch agent := C.umad_recv(c.port, p.pointer(), &length, 0); {
@@ -170,15 +164,12 @@ func (c *saChannel) Receive() ([]byte, hermon.MADAddress, error) {
 	return nil, hermon.MADAddress{}, hermon.ErrClosed
 }
 
+// Close closes the port, which also unregisters its agent.
 func (c *saChannel) Close() error {
-	err := hermon.ErrClosed
-	c.closing.Do(func() {
-		if _, err = unix.Write(c.stop, binary.NativeEndian.AppendUint64(nil, 1)); err != nil {
-			return
-		}
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		err = c.opened.Unwind()
-	})
-	return err
+	if c.closed.Swap(true) {
+		return hermon.ErrClosed
+	}
+	c.inUse.Lock()
+	defer c.inUse.Unlock()
+	return result("umad_close_port", -C.umad_close_port(c.port))
 }

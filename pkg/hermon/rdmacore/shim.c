@@ -1,7 +1,6 @@
 #include "shim.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <string.h>
 
 #include <infiniband/ib.h>
@@ -199,14 +198,4 @@ int shim_leave(struct rdma_cm_id *id, const uint8_t *mgid)
 
 	name_group(&group, mgid);
 	return rdma_leave_multicast(id, &group.any) ? errno : 0;
-}
-
-int shim_wait(int fd, int stop)
-{
-	struct pollfd fds[] = { { .fd = fd, .events = POLLIN }, { .fd = stop, .events = POLLIN } };
-
-	while (poll(fds, 2, -1) < 0)
-		if (errno != EINTR)
-			return errno;
-	return fds[1].revents ? ECANCELED : 0;
 }

@@ -54,6 +54,3 @@ struct ibv_mr *shim_register(struct ibv_pd *pd, void *memory, size_t length);
 // Binds id to an interface and starts to join a group through it.
 int shim_join(struct rdma_cm_id *id, uint32_t ifindex, const uint8_t *link_local, const uint8_t *mgid, bool send_only);
 int shim_leave(struct rdma_cm_id *id, const uint8_t *mgid);
-
-// Sleeps until fd is readable or has failed. ECANCELED says that stop is readable.
-int shim_wait(int fd, int stop);
