@@ -3,6 +3,7 @@ package ipoib
 import (
 	"bytes"
 	"encoding/binary"
+	"io"
 	"net/netip"
 	"slices"
 	"sync"
@@ -121,7 +122,11 @@ func startNode(t testing.TB, fabric *fabrictest.Fabric, number byte, options nod
 		ipv4: netip.AddrFrom4([4]byte{10, 0, 0, number}), ipv6: netip.AddrFrom16([16]byte{0xfd, 15: number}),
 	}
 	log := logrus.New()
-	log.SetOutput(t.Output())
+	if _, isFuzzing := t.(*testing.F); isFuzzing {
+		log.SetOutput(io.Discard) // an F may not log while its target runs
+	} else {
+		log.SetOutput(t.Output())
+	}
 	if options.sizes == nil {
 		options.sizes = &testSizes
 	}
