@@ -26,6 +26,9 @@ type Datagrams struct {
 	Stalled, Starved uint64
 
 	resetting bool
+	// attr is what was last set. A query would not do: virtual functions answer with
+	// the physical port's P_Key index.
+	attr hermon.QPAttr
 }
 
 // OpenDatagrams makes a queue pair with the given port, P_Key and Q_Key, which
@@ -41,7 +44,7 @@ func (w *Worker) OpenDatagrams(attr hermon.QPAttr, receives bool, failed func())
 	if err != nil {
 		return nil, err
 	}
-	d := &Datagrams{QP: qp}
+	d := &Datagrams{QP: qp, attr: attr}
 	w.Call(func() {
 		d.SendQueue = w.NewSendQueue(qp, datagramDepth)
 		d.Failed = func(error) { failed() }
@@ -98,12 +101,15 @@ func (d *Datagrams) Mend(wanted hermon.QPAttr) error {
 	wanted.State = hermon.StateRTS
 	running := current.State == hermon.StateRTS || current.State == hermon.StateSQE
 	switch {
-	case !running || current.PKeyIndex != wanted.PKeyIndex:
-		return d.reset(wanted)
-	case current.State == hermon.StateSQE || current.QKey != wanted.QKey:
-		return d.QP.Modify(wanted, hermon.AttrQKey)
+	case !running || d.attr.PKeyIndex != wanted.PKeyIndex:
+		err = d.reset(wanted)
+	case current.State == hermon.StateSQE || d.attr.QKey != wanted.QKey:
+		err = d.QP.Modify(wanted, hermon.AttrQKey)
 	}
-	return nil
+	if err == nil {
+		d.attr = wanted
+	}
+	return err
 }
 
 // reset is the only way out of ERR, and to another P_Key index.
