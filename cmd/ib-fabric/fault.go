@@ -62,6 +62,7 @@ func newFaultCommand(dir *directory) *cobra.Command {
 		{"sqe", "Fail the next send of a port's datagram queue pairs, which puts them in SQE", fabric.Controls.FailSends},
 		{"qp-error", "Put all of a port's queue pairs in ERR", fabric.Controls.FailQPs},
 		{"fatal", "Give a card a fatal error; it works again once reopened", fabric.Controls.FailDevice},
+		{"groups-full", "Take the free entries of a card's multicast table", fabric.Controls.FillGroups},
 		{"unplug", "Take a card out of its machine", fabric.Controls.Unplug},
 		{"replug", "Put an unplugged card back", fabric.Controls.Replug},
 	} {

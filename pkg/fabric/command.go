@@ -95,6 +95,8 @@ func (s *Switch) applyToPort(what verb, p *port) (err error) {
 		return p.inflict(wire.FaultSend)
 	case verbFailQueuePairs:
 		return p.inflict(wire.FaultQueuePairs)
+	case verbFillGroups:
+		return p.inflict(wire.FaultGroups)
 	case verbFailDevice:
 		if err = p.inflict(wire.FaultDevice); err == nil {
 			wasDown := p.linkDown

@@ -28,6 +28,7 @@ const (
 	verbFailSend       verb = "fail the next sends"
 	verbFailQueuePairs verb = "fail the queue pairs"
 	verbFailDevice     verb = "fail the device"
+	verbFillGroups     verb = "fill the multicast table"
 	verbUnplug         verb = "unplug"
 	verbReplug         verb = "replug"
 	verbImpair         verb = "set loss and delay"
@@ -124,6 +125,12 @@ func (c Controls) FailQPs(guid ib.GUID) error {
 // memberships. The card fails all calls until closed, and can be opened again.
 func (c Controls) FailDevice(guid ib.GUID) error {
 	return c.do(command{Verb: verbFailDevice, GUID: guid})
+}
+
+// FillGroups takes the free entries of a card's multicast table, as its other users
+// might, until the card is opened again.
+func (c Controls) FillGroups(guid ib.GUID) error {
+	return c.do(command{Verb: verbFillGroups, GUID: guid})
 }
 
 // Unplug takes a card out of its machine: it fails, and its provider stops listing it.

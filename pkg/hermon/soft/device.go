@@ -50,6 +50,7 @@ type device struct {
 	qps        [maxQueuePairs]*queuePair
 	lastSerial ib.QPN
 	groups     map[ib.GID][]attachment
+	groupsLost int // entries of the multicast table that a fault has taken
 	armed      []*completionQueue
 	transmitter
 	receiver

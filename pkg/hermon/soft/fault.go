@@ -11,6 +11,10 @@ func (d *device) suffer(fault wire.Fault) {
 		d.die()
 		return
 	}
+	if fault == wire.FaultGroups {
+		d.groupsLost = maxGroups - len(d.groups)
+		return
+	}
 	for _, q := range d.qps {
 		switch {
 		case q == nil || q.attr.State == hermon.StateReset || q.attr.State == hermon.StateError:

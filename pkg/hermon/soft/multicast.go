@@ -20,7 +20,7 @@ func (q *queuePair) Attach(mgid ib.GID, mlid ib.LID) error {
 		return err
 	}
 	defer d.mu.Unlock()
-	if d.groups[mgid] == nil && len(d.groups) == maxGroups {
+	if d.groups[mgid] == nil && len(d.groups)+d.groupsLost == maxGroups {
 		return unix.ENOMEM
 	}
 	d.catchUp()

@@ -59,6 +59,7 @@ const (
 	FaultSend       Fault = "send"
 	FaultQueuePairs Fault = "queue pairs"
 	FaultDevice     Fault = "device"
+	FaultGroups     Fault = "groups"
 )
 
 // A Hello names a station's port and what it had from an earlier switch, if any.
