@@ -35,11 +35,20 @@ func (a *Agent) add(ctx context.Context, request *api.Request, namespace *os.Fil
 
 	var steps undo.Stack
 	defer steps.UnwindOnError(&err)
+	// A pod that may not use a partition must not make the node join it either.
+	if key, err := a.choose(network); err == nil {
+		if err := a.permit(request, key); err != nil {
+			return nil, err
+		}
+	}
 	site, err := a.enter(ctx, network)
 	if err != nil {
 		return nil, err
 	}
 	steps.Push(func() error { a.leave(site); return a.closeIfIdle(site) })
+	if err := a.permit(request, site.key); err != nil { // the port may only now have come up
+		return nil, err
+	}
 
 	made := &attachment{record{Key: request.Key, Pod: request.Pod, Network: network, Partition: site.key}, site}
 	prefixes, err := a.claimAddresses(ctx, made, request.Addresses)
@@ -100,7 +109,7 @@ func (a *Agent) claimAddresses(ctx context.Context, made *attachment, wishes []a
 		return nil, err
 	}
 	if network.Attach == api.Routed {
-		if made.Router, err = made.site.route(ctx, network, plan); err != nil {
+		if made.Router, err = a.route(ctx, made.site, network, plan); err != nil {
 			return nil, err
 		}
 	}

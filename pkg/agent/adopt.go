@@ -23,6 +23,9 @@ func (a *Agent) adopt() error {
 	for _, record := range live {
 		byPartition[record.Partition] = append(byPartition[record.Partition], record)
 	}
+	if anchored, found := a.loadAnchor(); found {
+		byPartition[anchored.Partition] = append(byPartition[anchored.Partition], anchored)
+	}
 	var group errgroup.Group
 	for key, records := range byPartition {
 		group.Go(func() error {
@@ -39,9 +42,11 @@ func (a *Agent) adopt() error {
 }
 
 func (a *Agent) adoptPartition(key partition.Key, records []record) error {
-	links := make([]partition.Attachment, len(records))
-	for i, record := range records {
-		links[i] = record.Link
+	var links []partition.Attachment
+	for _, record := range records {
+		if !record.isAnchor() {
+			links = append(links, record.Link)
+		}
 	}
 	plumbing, gone, err := a.manager.Adopt(key, options(records[0].Network), links)
 	if err != nil {
@@ -55,12 +60,16 @@ func (a *Agent) adoptPartition(key partition.Key, records []record) error {
 			continue
 		}
 		a.use(site, record.Network)
-		site.book.adopt(record.Link.Addresses)
-		a.register(&attachment{record, site})
-		adopted++
+		if record.isAnchor() {
+			a.anchor.site = site
+		} else {
+			site.book.adopt(record.Link.Addresses)
+			a.register(&attachment{record, site})
+			adopted++
+		}
 		// These bring nothing down that works, so failing at them is no reason to
 		// leave every pod of the node without an agent.
-		if err := site.restore(record); err != nil {
+		if err := a.restore(site, record); err != nil {
 			a.logFor(record.Key, record.Pod).WithError(err).Error("Cannot restore the network's settings")
 		}
 	}

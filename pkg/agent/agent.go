@@ -16,7 +16,6 @@ import (
 
 	"github.com/ib-cni/ib-cni/pkg/api"
 	"github.com/ib-cni/ib-cni/pkg/hermon"
-	"github.com/ib-cni/ib-cni/pkg/ipam"
 	"github.com/ib-cni/ib-cni/pkg/partition"
 	"github.com/ib-cni/ib-cni/pkg/undo"
 )
@@ -28,10 +27,9 @@ type Config struct {
 	Workers  int // per port; zero for the default
 	// WaitForCard has the agent idle on a node without a card, and not fail.
 	WaitForCard bool
-	// Blocks gives the source of blocks for a network without "ranges". If it is
-	// nil, such networks are refused.
-	Blocks func(partition.Key, *api.Network) (ipam.Source, error)
-	Log    logrus.FieldLogger
+	// Cluster is nil on a lone host, where networks without "ranges" are refused.
+	Cluster Cluster
+	Log     logrus.FieldLogger
 }
 
 // timing holds the agent's waits.
@@ -64,6 +62,7 @@ type Agent struct {
 	siteLocks       locks[partition.Key]
 	// attaching is read-locked from the making of a link until it is in attachments.
 	attaching sync.RWMutex
+	anchor    anchor
 
 	mu          sync.Mutex
 	attachments map[api.ID]*attachment

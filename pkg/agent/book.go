@@ -64,11 +64,11 @@ func (b *book) close() {
 	b.forgetForeign()
 }
 
-// plan returns the plan of a name. If there is none, create makes it, unless nil.
+// plan returns the plan of a name. If there is none, create makes it.
 func (b *book) plan(name string, create func(*ipam.Space) *plan) *plan {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.plans[name] == nil && create != nil {
+	if b.plans[name] == nil {
 		b.plans[name] = create(&b.space)
 		b.stocks = append(b.stocks, b.plans[name].stocks...)
 	}

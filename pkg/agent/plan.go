@@ -21,39 +21,31 @@ type plan struct {
 
 // checkSource refuses a network whose blocks would have to be guessed.
 func (a *Agent) checkSource(network *api.Network) error {
-	if network.Addressing == api.BuiltIn && len(network.Ranges) == 0 && a.config.Blocks == nil {
+	if network.Addressing == api.BuiltIn && len(network.Ranges) == 0 && a.config.Cluster == nil {
 		return api.Errorf(types.ErrInvalidNetworkConfig,
 			`"ranges" is missing, and this agent has no other source of blocks: give each node its own part of "subnets" %v in "ranges"`, network.Subnets)
 	}
 	return nil
 }
 
-func (a *Agent) source(key partition.Key, network *api.Network) (ipam.Source, error) {
+func (a *Agent) source(ctx context.Context, key partition.Key, network *api.Network) (ipam.Source, error) {
 	if len(network.Ranges) > 0 {
 		return ipam.Fixed{Ranges: network.Ranges, Subnets: network.Subnets}, nil
 	}
-	return a.config.Blocks(key, network)
+	return a.config.Cluster.Blocks(ctx, key.PKey, network)
 }
 
 // planFor returns a network's plan. Networks that agree on addresses share one.
 func (a *Agent) planFor(ctx context.Context, s *site, network *api.Network) (*plan, error) {
-	exclude := slices.Clone(network.Exclude)
-	for _, route := range network.Routes {
-		if route.Gateway.IsValid() {
-			exclude = append(exclude, hostPrefix(route.Gateway))
-		}
+	exclude := network.Excluded()
+	source, err := a.source(ctx, s.key, network)
+	if err != nil {
+		return nil, err
 	}
+	blocks := source.Held()
 	name := fmt.Sprint(network.Attach, network.Subnets, network.Ranges, exclude, network.ProbeWindow)
-	if plan := s.book.plan(name, nil); plan != nil {
-		return plan, nil
-	}
-	source, err := a.source(s.key, network)
-	if err != nil {
-		return nil, err
-	}
-	blocks, err := source.Held(ctx)
-	if err != nil {
-		return nil, err
+	if network.Attach == api.Routed {
+		name += fmt.Sprint(blocks) // a node that registers anew may get another pod CIDR
 	}
 	if len(blocks) == 0 {
 		return nil, fmt.Errorf("%w: this node holds no block of %v", ipam.ErrExhausted, network.Subnets)
@@ -66,7 +58,7 @@ func (a *Agent) planFor(ctx context.Context, s *site, network *api.Network) (*pl
 					p.gateways = append(p.gateways, netip.PrefixFrom(block.Gateway(), block.Subnet.Bits()))
 					exclude = append(exclude, hostPrefix(block.Gateway()))
 				}
-				p.stocks = append(p.stocks, &stock{pool: space.NewPool(exclude), source: source, family: block.Range.Addr(), window: network.ProbeWindow, target: minSpares})
+				p.stocks = append(p.stocks, &stock{pool: space.NewPool(exclude), source: source, held: blocks, family: block.Range.Addr(), window: network.ProbeWindow, target: minSpares})
 			}
 			p.stockFor(block.Range.Addr()).pool.Add(block)
 		}

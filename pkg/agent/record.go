@@ -55,15 +55,18 @@ func openRecords(runDir string, log logrus.FieldLogger) (*records, error) {
 }
 
 func (r *records) write(record record) error {
+	return r.writeAt(record.Key.ID().File(r.runDir, api.RecordSuffix), record)
+}
+
+func (r *records) writeAt(path string, record record) error {
 	record.Format, record.BootID = recordFormat, r.bootID
 	text, err := json.Marshal(record)
 	if err != nil {
 		return err
 	}
-	id := record.Key.ID()
-	partial := id.File(r.runDir, partialSuffix)
+	partial := strings.TrimSuffix(path, api.RecordSuffix) + partialSuffix
 	if err = os.WriteFile(partial, text, 0o600); err == nil {
-		err = os.Rename(partial, id.File(r.runDir, api.RecordSuffix))
+		err = os.Rename(partial, path)
 	}
 	if err != nil {
 		return errors.Join(fmt.Errorf("record the attachment: %w", err), removeFile(partial))
@@ -118,7 +121,7 @@ func (r *records) parse(text []byte) (record record, err error) {
 		return record, err
 	case record.BootID != r.bootID:
 		return record, errors.New("it is from before the last reboot")
-	case record.Network == nil || record.Link.Link == "" || !record.Partition.PKey.IsValid():
+	case record.Network == nil || record.Link.Link == "" && !record.isAnchor() || !record.Partition.PKey.IsValid():
 		return record, errors.New("it is incomplete")
 	}
 	return record, nil

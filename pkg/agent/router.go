@@ -11,7 +11,7 @@ import (
 
 // route joins the node to the partition as its pods' router, or brings that up to
 // date. The node keeps its addresses until the site closes.
-func (s *site) route(ctx context.Context, network *api.Network, plan *plan) (partition.Router, error) {
+func (a *Agent) route(ctx context.Context, s *site, network *api.Network, plan *plan) (partition.Router, error) {
 	s.routing.Lock()
 	defer s.routing.Unlock()
 	if len(s.router.Addresses) == 0 {
@@ -24,10 +24,10 @@ func (s *site) route(ctx context.Context, network *api.Network, plan *plan) (par
 		return s.router, api.Invalid("ranges", network.Ranges, "the node routes as %v, which can change only once the network has no pods here", s.router.Addresses)
 	}
 	s.router.MTU, s.router.Masquerade = network.MTU, network.IPMasq
-	return s.router, s.applyRouter(network)
+	return s.router, a.applyRouter(s, network)
 }
 
-func (s *site) applyRouter(network *api.Network) error {
+func (a *Agent) applyRouter(s *site, network *api.Network) error {
 	if err := s.plumbing.SetRouter(s.router); err != nil {
 		return err
 	}
@@ -35,6 +35,9 @@ func (s *site) applyRouter(network *api.Network) error {
 	remote := slices.DeleteFunc(slices.Clone(network.Routes), func(route api.Route) bool {
 		return !route.Gateway.IsValid() || route.Gateway == gatewayFor(route.Gateway, s.router)
 	})
+	if len(network.Ranges) == 0 && a.config.Cluster != nil {
+		remote = append(remote, a.config.Cluster.Routes()...)
+	}
 	return s.plumbing.SetRoutes(kernelRoutes(remote))
 }
 

@@ -87,6 +87,9 @@ func (a *Agent) handle(ctx context.Context, request *api.Request, namespace *os.
 	case verb == api.Add && request.Network != nil && namespace != nil:
 		if added, err = a.add(ctx, request, namespace); err != nil {
 			a.logFor(request.Key, request.Pod).WithError(err).Warn("ADD failed")
+			if a.config.Cluster != nil && !errors.Is(ctx.Err(), context.Canceled) {
+				a.config.Cluster.Refused(request, api.Typed(err, errorCode(err)))
+			}
 			return nil, err
 		}
 		response.Attachment = added.result()

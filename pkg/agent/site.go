@@ -214,12 +214,12 @@ func (s *site) countPromiscuous(network *api.Network, change int) error {
 }
 
 // restore puts back what an adopted attachment's ADD had set.
-func (s *site) restore(record record) error {
+func (a *Agent) restore(s *site, record record) error {
 	err := s.countPromiscuous(record.Network, +1)
-	if record.Link.Routed && len(s.router.Addresses) == 0 {
+	if record.Network.Attach == api.Routed && len(s.router.Addresses) == 0 {
 		s.book.adopt(record.Router.Addresses)
 		s.router = record.Router
-		err = errors.Join(err, s.applyRouter(record.Network))
+		err = errors.Join(err, a.applyRouter(s, record.Network))
 	}
 	return err
 }

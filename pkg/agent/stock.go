@@ -29,7 +29,8 @@ const (
 type stock struct {
 	pool   *ipam.Pool
 	source ipam.Source
-	family netip.Addr // any address of the family
+	held   []ipam.Block // the source's, as last seen
+	family netip.Addr   // any address of the family
 	window time.Duration
 
 	spares   []*spare // oldest first
@@ -45,6 +46,8 @@ type spare struct {
 	stock  *stock
 	probed chan struct{}
 	err    error
+	// unwanted is set when its block is given back while it is being probed.
+	unwanted bool
 }
 
 func (s *spare) isProbed() bool {
@@ -91,6 +94,7 @@ func (b *book) next(s *stock) (*spare, netip.Prefix, error) {
 		b.forgetForeign()
 		return nil, netip.Prefix{}, fmt.Errorf("the last %d addresses tried are all answered for, as if by proxy ARP: %w", maxMisses, s.conflict)
 	}
+	b.follow(s)
 	b.refill(s)
 	var next *spare
 	if len(s.spares) > 0 {
@@ -107,16 +111,14 @@ func (b *book) next(s *stock) (*spare, netip.Prefix, error) {
 }
 
 func (b *book) grow(ctx context.Context, s *stock) error {
-	block, err := s.source.Grow(ctx, s.family)
+	err := s.source.Grow(ctx, s.family)
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	switch {
-	case err == nil && !slices.Contains(s.pool.Blocks(), block):
-		s.pool.Add(block)
 	case errors.Is(err, ipam.ErrExhausted) && s.conflict != nil && len(b.foreign) > 0:
 		return fmt.Errorf("%w in %v, where other hosts answer too: %s", err, ranges(s.pool.Blocks()), s.conflict.Error())
 	case errors.Is(err, ipam.ErrExhausted):
-		return fmt.Errorf("%w in %v: delete pods, or widen this node's \"ranges\"", err, ranges(s.pool.Blocks()))
+		return fmt.Errorf("%w in %v: delete pods, or widen \"ranges\" or \"subnets\"", err, ranges(s.pool.Blocks()))
 	}
 	return err
 }
@@ -180,6 +182,9 @@ func (b *book) probe(probed *spare) {
 	defer close(probed.probed)
 	if probed.err = err; err == nil {
 		s.misses = 0
+		if probed.unwanted {
+			b.giveUp(probed)
+		}
 		return
 	}
 	s.spares = slices.DeleteFunc(s.spares, func(other *spare) bool { return other == probed })
@@ -221,8 +226,12 @@ func (b *book) trim(s *stock, keep int) {
 		s.calm.Stop()
 	}
 	for n := len(s.spares); n > keep && s.spares[n-1].isProbed(); n-- {
-		b.fabric.Release(s.spares[n-1].addr)
-		b.space.Return(s.spares[n-1].addr)
+		b.giveUp(s.spares[n-1])
 		s.spares = s.spares[:n-1]
 	}
+}
+
+func (b *book) giveUp(spare *spare) {
+	b.fabric.Release(spare.addr)
+	b.space.Return(spare.addr)
 }

@@ -103,11 +103,11 @@ func TestIPoIBCNIConfigs(t *testing.T) {
 }
 
 func TestWishes(t *testing.T) {
-	const cniArgs = "IgnoreUnknown=1;K8S_POD_NAMESPACE=ns;K8S_POD_NAME=a=b;IP=10.60.1.1;MAC=02:00:00:00:00:01"
+	const cniArgs = "IgnoreUnknown=1;K8S_POD_NAMESPACE=ns;K8S_POD_NAME=a=b;K8S_POD_UID=u;IP=10.60.1.1;MAC=02:00:00:00:00:01"
 	for keys, want := range map[string]string{
-		`"args":{}`: "{ns a=b} 02:00:00:00:00:01 [10.60.1.1]",
-		`"args":{"cni":{"ips":["10.60.1.2/24","fd00::2"]}}`:                                                    "{ns a=b} 02:00:00:00:00:01 [10.60.1.2 fd00::2]",
-		`"args":{"cni":{"ips":["10.60.1.2"]}},"runtimeConfig":{"ips":["10.60.1.3"],"mac":"02-00-00-00-00-0A"}`: "{ns a=b} 02:00:00:00:00:0a [10.60.1.3]",
+		`"args":{}`: "{ns a=b u} 02:00:00:00:00:01 [10.60.1.1]",
+		`"args":{"cni":{"ips":["10.60.1.2/24","fd00::2"]}}`:                                                    "{ns a=b u} 02:00:00:00:00:01 [10.60.1.2 fd00::2]",
+		`"args":{"cni":{"ips":["10.60.1.2"]}},"runtimeConfig":{"ips":["10.60.1.3"],"mac":"02-00-00-00-00-0A"}`: "{ns a=b u} 02:00:00:00:00:0a [10.60.1.3]",
 	} {
 		wishes, err := mustParse(t, configWith(keys)).Wishes(cniArgs)
 		if got := fmt.Sprintf("%v %s %v", wishes.Pod, wishes.MAC, IPs(wishes.Addresses)); err != nil || got != want {

@@ -17,6 +17,7 @@ const (
 	CodeBroken          uint = 105 // CHECK found a fault
 	CodeDenied          uint = 106 // the caller is not root
 	CodeResources       uint = 107 // the card or the locked-memory limit is too small
+	CodeForbidden       uint = 108 // the pod's namespace may not use the partition
 )
 
 // Errorf returns an error with a CNI error code.

@@ -75,6 +75,7 @@ func (id ID) File(runDir, suffix string) string {
 type Pod struct {
 	Namespace string `json:"namespace,omitempty"`
 	Name      string `json:"name,omitempty"`
+	UID       string `json:"uid,omitempty"`
 }
 
 // A Request is the one message that a client sends. ADD and CHECK come with the

@@ -5,6 +5,7 @@ package api
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/ib-cni/ib-cni/pkg/ib"
@@ -32,6 +33,18 @@ type Network struct {
 	Routes           []Route        `json:"routes,omitempty"`
 	AllowedAddresses []netip.Prefix `json:"allowedAddresses,omitempty"`
 	ProbeWindow      time.Duration  `json:"probeWindow"`
+}
+
+// Excluded returns what only a pod that asks for it is given: Exclude, and the
+// gateways of Routes.
+func (n *Network) Excluded() []netip.Prefix {
+	excluded := slices.Clone(n.Exclude)
+	for _, route := range n.Routes {
+		if route.Gateway.IsValid() {
+			excluded = append(excluded, netip.PrefixFrom(route.Gateway, route.Gateway.BitLen()))
+		}
+	}
+	return excluded
 }
 
 // Attach says where a pod's veth ends.

@@ -37,6 +37,8 @@ func (c *Config) Wishes(cniArgs string) (Wishes, error) {
 			wishes.Pod.Namespace = value
 		case "K8S_POD_NAME":
 			wishes.Pod.Name = value
+		case "K8S_POD_UID":
+			wishes.Pod.UID = value
 		case "IP":
 			chosen.IPs = strings.FieldsFunc(value, func(r rune) bool { return r == ',' })
 		case "MAC":

@@ -40,10 +40,11 @@ func (b Block) Gateway() netip.Addr { return b.Range.Addr().Next() }
 
 // A Source says which blocks of one network are this node's.
 type Source interface {
-	// Held returns the blocks that the node has now.
-	Held(ctx context.Context) ([]Block, error)
+	// Held returns the blocks that the node may give out from now. It is asked before
+	// every allocation, so it must not wait.
+	Held() []Block
 	// Grow gets one more block of the IP family of like, or gives ErrExhausted.
-	Grow(ctx context.Context, like netip.Addr) (Block, error)
+	Grow(ctx context.Context, like netip.Addr) error
 }
 
 // Fixed is the Source whose blocks are written in the network's config.
@@ -52,16 +53,16 @@ type Fixed struct {
 }
 
 // Held implements [Source].
-func (f Fixed) Held(context.Context) ([]Block, error) {
+func (f Fixed) Held() []Block {
 	blocks := make([]Block, len(f.Ranges))
 	for i, addresses := range f.Ranges {
 		blocks[i] = NewBlock(addresses, f.Subnets)
 	}
-	return blocks, nil
+	return blocks
 }
 
 // Grow implements [Source].
-func (Fixed) Grow(context.Context, netip.Addr) (Block, error) { return Block{}, ErrExhausted }
+func (Fixed) Grow(context.Context, netip.Addr) error { return ErrExhausted }
 
 func last(prefix netip.Prefix) netip.Addr {
 	bytes := prefix.Addr().As16()

@@ -45,6 +45,17 @@ func (p *Pool) Add(block Block) {
 	p.lap = append(p.lap, span{whole.first, turn})
 }
 
+// Remove takes a block from the pool. Its addresses that are in use stay taken.
+func (p *Pool) Remove(block Block) {
+	p.blocks = slices.DeleteFunc(p.blocks, func(other Block) bool { return other == block })
+	p.lap = slices.DeleteFunc(p.lap, func(s span) bool { return block.Range.Contains(s.first) })
+	for addr := range p.resting.places {
+		if block.Range.Contains(addr) {
+			p.resting.remove(addr)
+		}
+	}
+}
+
 // Blocks returns the pool's blocks, which the caller may not change.
 func (p *Pool) Blocks() []Block { return p.blocks }
 

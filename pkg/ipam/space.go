@@ -7,6 +7,7 @@ package ipam
 
 import (
 	"errors"
+	"maps"
 	"net/netip"
 	"slices"
 )
@@ -62,6 +63,9 @@ func (s *Space) NewPool(exclude []netip.Prefix) *Pool {
 	s.pools = append(s.pools, pool)
 	return pool
 }
+
+// Taken lists the addresses that are given out, in no order.
+func (s *Space) Taken() []netip.Addr { return slices.Collect(maps.Keys(s.taken)) }
 
 func (s *Space) isTaken(addr netip.Addr) bool {
 	_, taken := s.taken[addr]
