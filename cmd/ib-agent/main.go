@@ -26,6 +26,6 @@ func rootCommand() *cobra.Command {
 		SilenceUsage:  true,
 	}
 	runDir := root.PersistentFlags().String("run-dir", api.DefaultRunDir, "directory of the socket, the records and the partitions' namespaces")
-	root.AddCommand(runCommand(runDir), statusCommand(runDir))
+	root.AddCommand(runCommand(runDir), probeCommand(), statusCommand(runDir))
 	return root
 }

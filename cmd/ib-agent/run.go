@@ -1,6 +1,9 @@
 package main
 
 import (
+	"context"
+	"crypto/sha256"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"os/signal"
@@ -20,6 +23,7 @@ import (
 )
 
 type runFlags struct {
+	kubernetes                  kubeFlags
 	fabric, logLevel, logFormat string
 	guids                       []string
 	workers                     int
@@ -42,24 +46,32 @@ On SIGTERM or SIGINT, pods keep their links and addresses for the next agent.`,
 			if err != nil {
 				return err
 			}
+			member, err := f.kubernetes.join(&config)
+			if err != nil {
+				return err
+			}
 			ctx, stop := signal.NotifyContext(command.Context(), unix.SIGTERM, unix.SIGINT)
 			defer stop()
 			running, err := agent.Start(config)
 			if err != nil {
 				return err
 			}
+			context.AfterFunc(ctx, stop) // a second signal ends the process at once
+			if member != nil {
+				return member.serve(ctx, running)
+			}
 			<-ctx.Done()
-			stop() // a second signal ends the process at once
 			return running.Close()
 		},
 	}
 	flags := command.Flags()
 	flags.StringVar(&f.fabric, "fabric", "", "use the software fabric in this directory, and not the machine's cards")
-	flags.StringArrayVar(&f.guids, "guid", nil, "GUID of a software port, such as 0x100001; repeat it for several rails")
+	flags.StringArrayVar(&f.guids, "guid", nil, "GUID of a software port, such as 0x100001, or auto to derive it from --node-name; repeat it for several rails")
 	flags.IntVar(&f.workers, "workers", 0, "packet workers per port (default: by the number of CPUs)")
 	flags.BoolVar(&f.waitForCard, "wait-for-card", false, "idle on a node without a card, and do not fail")
 	flags.StringVar(&f.logLevel, "log-level", "info", "debug, info, warn or error")
 	flags.StringVar(&f.logFormat, "log-format", "text", "text or json")
+	f.kubernetes.register(command)
 	command.MarkFlagsRequiredTogether("fabric", "guid")
 	return command
 }
@@ -88,7 +100,7 @@ func (f runFlags) provider() (hermon.Provider, error) {
 	}
 	var guids []ib.GUID
 	for _, text := range f.guids {
-		guid, err := ib.ParseGUID(text)
+		guid, err := f.parseGUID(text)
 		if err != nil {
 			return nil, fmt.Errorf("--guid: %w", err)
 		}
@@ -98,6 +110,17 @@ func (f runFlags) provider() (hermon.Provider, error) {
 		guids = append(guids, guid)
 	}
 	return soft.New(f.fabric, guids...), nil
+}
+
+func (f runFlags) parseGUID(text string) (ib.GUID, error) {
+	if text != "auto" {
+		return ib.ParseGUID(text)
+	}
+	if f.kubernetes.Node == "" {
+		return 0, errors.New("auto derives the GUID from the node's name: give --node-name too")
+	}
+	digest := sha256.Sum256([]byte(f.kubernetes.Node))
+	return ib.GUID(binary.BigEndian.Uint64(digest[:])), nil
 }
 
 func (f runFlags) logger() (*logrus.Logger, error) {

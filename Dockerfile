@@ -1,0 +1,21 @@
+# The two images must be of one Debian release, since the agent links to its libraries.
+ARG BASE=debian:bookworm-slim
+ARG GO_BASE=golang:1.26-bookworm
+
+FROM ${GO_BASE} AS build
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends gcc libc6-dev libibverbs-dev libibumad-dev librdmacm-dev
+WORKDIR /src
+COPY . .
+ENV GOTOOLCHAIN=auto
+RUN CGO_ENABLED=0 go build -trimpath -ldflags='-s -w' -o /out/ ./cmd/ib-cni \
+ && CGO_ENABLED=1 go build -trimpath -ldflags='-s -w' -o /out/ ./cmd/ib-agent ./cmd/ib-fabric
+
+FROM ${BASE}
+# libibverbs loads the driver of each card from ibverbs-providers.
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends ibverbs-providers libibverbs1 libibumad3 librdmacm1 \
+ && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
+COPY --from=build /out/ /usr/local/bin/
+ENTRYPOINT ["ib-agent"]
+CMD ["run"]
