@@ -96,6 +96,12 @@ func TestMasqueradeAndHairpin(t *testing.T) {
 		run(t, a.Namespace, fmt.Sprint("ip address add dev out ", netip.PrefixFrom(address.Addr().Prev(), address.Bits())))
 	}
 	reach(t, one.Namespace, outside)
+	run(t, a.Namespace, "nft flush ruleset") // as a reload of the host's firewall does
+	eventually(t, func() error {
+		_, err := a.Run("nft", "list table inet ib-cni ; list table inet ib-cni-nat")
+		return err
+	})
+	reach(t, one.Namespace, outside)
 
 	run(t, a.Namespace, `nft table ip service {
 		chain in { type nat hook prerouting priority -100 ; ip daddr 192.0.2.9 dnat to 10.0.1.2 ; } ;

@@ -71,6 +71,12 @@ type Filter struct {
 	socket   *socket.Conn
 	ports    map[int]Port
 	isolated bool
+	// These are what the guard restores.
+	installed bool
+	hidden    []netip.Prefix
+	inside    string
+
+	stopGuard func()
 }
 
 // Open connects to the namespace with descriptor netns, which must outlive the
@@ -89,6 +95,10 @@ func Open(netns int, kind Kind) (*Filter, error) {
 	}
 	rules, _ := f.conn.GetRules(f.table, &nftables.Chain{Name: isolationChain}) // fails if there is no table yet
 	f.isolated = len(rules) > 0
+	f.stopGuard = func() {}
+	if kind == Routed {
+		f.stopGuard = f.startGuard()
+	}
 	return f, nil
 }
 
@@ -97,7 +107,10 @@ func explain(err error) error {
 }
 
 // Close leaves the table as it is.
-func (f *Filter) Close() error { return f.conn.CloseLasting() }
+func (f *Filter) Close() error {
+	f.stopGuard()
+	return f.conn.CloseLasting()
+}
 
 // Install replaces the table, in one step, with one for these ports by index.
 func (f *Filter) Install(ports map[int]Port) error {
@@ -109,6 +122,7 @@ func (f *Filter) Install(ports map[int]Port) error {
 }
 
 func (f *Filter) install() error {
+	f.installed = true
 	counts := f.counts()
 	f.dropTable(f.table)
 	f.conn.AddTable(f.table)
@@ -174,7 +188,7 @@ func (f *Filter) change(before, after []element) error {
 		f.queue(f.conn.SetAddElements, without(after, before)),
 		f.flush())
 	if errors.Is(err, unix.ENOENT) {
-		return f.install() // reloading the host's firewall flushes every table
+		return f.restore()
 	}
 	return err
 }
@@ -227,6 +241,7 @@ func (f *Filter) counts() map[Reason]uint64 {
 func (f *Filter) Remove() error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	f.installed = false
 	f.dropTable(f.table)
 	f.dropTable(natTable)
 	return f.flush()

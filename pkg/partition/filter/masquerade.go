@@ -15,8 +15,13 @@ var natTable = &nftables.Table{Name: tableName + "-nat", Family: nftables.TableF
 func (f *Filter) Masquerade(subnets []netip.Prefix, inside string) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	f.hidden, f.inside = subnets, inside
+	return f.masquerade()
+}
+
+func (f *Filter) masquerade() error {
 	f.dropTable(natTable)
-	if len(subnets) == 0 {
+	if len(f.hidden) == 0 {
 		return f.flush()
 	}
 	rule := f.chain(nftables.Chain{
@@ -24,8 +29,8 @@ func (f *Filter) Masquerade(subnets []netip.Prefix, inside string) error {
 		Type: nftables.ChainTypeNAT, Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource,
 	})
 	rule(toPod, back)
-	rule(meta(expr.MetaKeyOIFNAME).is([]byte(inside+"\x00")...), back)
-	for _, subnet := range subnets {
+	rule(meta(expr.MetaKeyOIFNAME).is([]byte(f.inside+"\x00")...), back)
+	for _, subnet := range f.hidden {
 		base := subnet.Masked().Addr()
 		family := familyOf(base)
 		// The node's own address is in the subnet too, and its loopback is no way out.
