@@ -163,6 +163,11 @@ func (s *Subnet) Notify(event hermon.Event) {
 		s.doubt(true)
 	case hermon.EventPKeyChanged, hermon.EventSMChanged:
 		s.doubt(false)
+	case hermon.EventDeviceFatal, hermon.EventQueueFailed:
+		// Close must not wait for answers: the card is reopened only after it, and the
+		// journal passes the memberships on.
+		s.Abandon()
+		s.cancel()
 	}
 }
 
