@@ -33,7 +33,7 @@ func (qp *QP) Attach(mgid ib.GID, mlid ib.LID) error {
 	if err := qp.driver.Attach(mgid, mlid); err != nil {
 		qp.release()
 		if errors.Is(err, unix.ENOMEM) {
-			err = fmt.Errorf("%w of %d multicast groups", ErrLimit, qp.device.info.MaxGroups)
+			err = fmt.Errorf("%w of %d multicast groups: use fewer groups or IPv6 addresses on this node", ErrLimit, qp.device.info.MaxGroups)
 		}
 		return fmt.Errorf("attach to group %s: %w", mgid, err)
 	}
