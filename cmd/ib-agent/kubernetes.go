@@ -95,8 +95,11 @@ func (m *member) serve(ctx context.Context, running *agent.Agent) (err error) {
 		defer finish() // Run ends early if another agent takes over
 		m.cluster.Run(working, running)
 	})
-	<-ctx.Done()
-	uninstalled := working.Err() == nil && m.cluster.Uninstalled(working, uninstallPatience)
+	select {
+	case <-ctx.Done():
+	case <-running.Done():
+	}
+	uninstalled := ctx.Err() != nil && working.Err() == nil && m.cluster.Uninstalled(working, uninstallPatience)
 	finish()
 	tasks.Wait()
 	if !uninstalled {

@@ -37,7 +37,11 @@ func runCommand(runDir *string) *cobra.Command {
 		Short: "Serve the CNI plugin and carry pods' traffic, in the foreground",
 		Long: `Serve the CNI plugin and carry pods' traffic, in the foreground.
 
-On SIGTERM or SIGINT, pods keep their links and addresses for the next agent.`,
+On SIGTERM or SIGINT, pods keep their links and addresses for the next agent.
+
+If an agent runs on the directory already, this one takes over without a gap, and
+the other stands by. IB_CNI_GENERATION orders them: none takes over from a higher
+number. It defaults to the time at which the program was installed.`,
 		Example: `  ib-agent run
   ib-agent run --fabric /run/ib-fabric --guid 0x100001`,
 		Args: cobra.NoArgs,
@@ -46,22 +50,13 @@ On SIGTERM or SIGINT, pods keep their links and addresses for the next agent.`,
 			if err != nil {
 				return err
 			}
-			member, err := f.kubernetes.join(&config)
-			if err != nil {
+			if config.Generation, err = generation(); err != nil {
 				return err
 			}
 			ctx, stop := signal.NotifyContext(command.Context(), unix.SIGTERM, unix.SIGINT)
 			defer stop()
-			running, err := agent.Start(config)
-			if err != nil {
-				return err
-			}
 			context.AfterFunc(ctx, stop) // a second signal ends the process at once
-			if member != nil {
-				return member.serve(ctx, running)
-			}
-			<-ctx.Done()
-			return running.Close()
+			return agent.TakeTurns(ctx, config, func(config agent.Config) error { return f.serve(ctx, config) })
 		},
 	}
 	flags := command.Flags()
@@ -74,6 +69,26 @@ On SIGTERM or SIGINT, pods keep their links and addresses for the next agent.`,
 	f.kubernetes.register(command)
 	command.MarkFlagsRequiredTogether("fabric", "guid")
 	return command
+}
+
+// serve runs one agent until ctx ends or another agent has taken over.
+func (f runFlags) serve(ctx context.Context, config agent.Config) error {
+	member, err := f.kubernetes.join(&config)
+	if err != nil {
+		return err
+	}
+	running, err := agent.Start(config)
+	if err != nil {
+		return err
+	}
+	if member != nil {
+		return member.serve(ctx, running)
+	}
+	select {
+	case <-ctx.Done():
+	case <-running.Done():
+	}
+	return running.Close()
 }
 
 func (f runFlags) config(runDir string) (config agent.Config, err error) {

@@ -35,10 +35,7 @@ func (a *Agent) adopt() error {
 			return nil
 		})
 	}
-	if err := group.Wait(); err != nil {
-		return err
-	}
-	return a.manager.Prune()
+	return group.Wait()
 }
 
 func (a *Agent) adoptPartition(key partition.Key, records []record) error {
@@ -74,5 +71,5 @@ func (a *Agent) adoptPartition(key partition.Key, records []record) error {
 		}
 	}
 	a.config.Log.WithField("partition", key.String()).WithField("pods", adopted).Info("Adopted")
-	return errors.Join(err, a.closeIfIdle(site))
+	return err
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/ib-cni/ib-cni/pkg/api"
 	"github.com/ib-cni/ib-cni/pkg/hermon"
+	"github.com/ib-cni/ib-cni/pkg/ipoib"
 	"github.com/ib-cni/ib-cni/pkg/partition"
 	"github.com/ib-cni/ib-cni/pkg/undo"
 )
@@ -30,6 +31,10 @@ type Config struct {
 	// Cluster is nil on a lone host, where networks without "ranges" are refused.
 	Cluster Cluster
 	Log     logrus.FieldLogger
+	// Generation orders the agents of a run directory: none takes over from a higher.
+	Generation uint64
+
+	stoodBy bool
 }
 
 // timing holds the agent's waits.
@@ -41,9 +46,11 @@ type timing struct {
 	// freed is how long ADD waits for an address when there is none. The kernel
 	// tears a namespace down some time after its last user has gone.
 	freed time.Duration
+	// linger is how long an agent that has handed over still takes packets.
+	linger time.Duration
 }
 
-var defaultTiming = timing{grace: 2 * time.Second, port: 5 * time.Second, freed: time.Second}
+var defaultTiming = timing{grace: 2 * time.Second, port: 5 * time.Second, freed: time.Second, linger: ipoib.HandoverLinger}
 
 // An Agent serves one run directory.
 type Agent struct {
@@ -52,8 +59,11 @@ type Agent struct {
 	records  *records
 	manager  manager
 	listener *net.UnixListener
+	office   office
+	gate     gate
+	guest    bool // a predecessor has not let go yet
 
-	ctx     context.Context // ends with Close
+	ctx     context.Context // ends with Close, or when a successor has taken over
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 	held    undo.Stack
@@ -71,8 +81,8 @@ type Agent struct {
 	books map[partition.Key]*book
 }
 
-// Start adopts the attachments recorded in the run directory and serves its socket
-// until Close.
+// Start adopts the attachments recorded in the run directory, from the agent that
+// serves it if there is one, and serves its socket until it is Done.
 func Start(config Config) (_ *Agent, err error) {
 	a := newAgent(config, defaultTiming)
 	defer a.held.UnwindOnError(&err)
@@ -123,17 +133,14 @@ func (a *Agent) start(newManager func() (manager, error)) (err error) {
 	if err := os.MkdirAll(a.config.RunDir, 0o700); err != nil {
 		return fmt.Errorf("make the run directory: %w: run as root, or choose another with --run-dir", err)
 	}
-	lock, err := lockRunDir(a.config.RunDir)
+	a.held.Push(a.vacate)
+	predecessor, err := a.claimRunDir()
 	if err != nil {
 		return err
 	}
-	a.held.Push(lock.Close)
-	// Listening comes before reading the records: see api.Client.Delete. Callers
-	// wait in the backlog meanwhile.
-	if a.listener, err = listen(a.config.RunDir); err != nil {
-		return err
+	if predecessor != nil {
+		defer predecessor.Close()
 	}
-	a.held.Push(a.stopListening)
 	if a.records, err = openRecords(a.config.RunDir, a.config.Log); err != nil {
 		return err
 	}
@@ -142,9 +149,10 @@ func (a *Agent) start(newManager func() (manager, error)) (err error) {
 	}
 	a.held.Push(a.manager.Close)
 	a.held.Push(a.stop)
-	if err := a.adopt(); err != nil {
+	if err := a.takeOffice(predecessor); err != nil {
 		return err
 	}
+	a.held.Push(a.finishHandover)
 	a.background(a.accept)
 	log := a.config.Log.WithField("socket", a.listener.Addr().String())
 	if _, problem := a.readiness(); problem != nil {
@@ -165,7 +173,9 @@ func (a *Agent) stop() error {
 	faults := []error{a.stopListening()}
 	a.running.Wait()
 	for _, site := range a.allSites() {
-		faults = append(faults, a.closeIfIdle(site))
+		if !a.guest {
+			faults = append(faults, a.closeIfIdle(site))
+		}
 		site.book.close()
 	}
 	return errors.Join(faults...)

@@ -78,8 +78,6 @@ func TestTheSocket(t *testing.T) {
 	h.must(err)
 	h.want(strings.Contains(answer.String(), `"code":104`), "true")
 
-	_, err = h.newAgent()
-	h.wantError(err, 0, "another ib-agent")
 	h.add("a", smallRange)
 }
 

@@ -33,7 +33,7 @@ func (a *Agent) Anchor(ctx context.Context, network *api.Network) error {
 	a.anchor.mu.Lock()
 	defer a.anchor.mu.Unlock()
 	result := make(chan error, 1)
-	a.background(func() {
+	a.change(func() {
 		ctx, cancel := context.WithCancel(ctx)
 		defer context.AfterFunc(a.ctx, cancel)()
 		defer cancel()
@@ -85,9 +85,11 @@ func (a *Agent) anchorAt(ctx context.Context, s *site, network *api.Network) err
 func (a *Agent) Unanchor() error {
 	a.anchor.mu.Lock()
 	defer a.anchor.mu.Unlock()
-	if err := a.ctx.Err(); err != nil {
-		return err
+	leave := a.gate.enter(a.ctx)
+	if leave == nil {
+		return a.ctx.Err()
 	}
+	defer leave()
 	return a.dropAnchor()
 }
 

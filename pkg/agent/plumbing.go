@@ -12,6 +12,7 @@ import (
 // These interfaces are package partition's Manager and Partition, which need root.
 
 type manager interface {
+	succession
 	Choose(partition.Selector) (partition.Key, error)
 	Open(context.Context, partition.Key, partition.Options) (plumbing, error)
 	Adopt(partition.Key, partition.Options, []partition.Attachment) (_ plumbing, gone []partition.Attachment, _ error)

@@ -47,7 +47,7 @@ func (a *Agent) linkVanished(_ partition.Key, link partition.Attachment) {
 		}
 		return nil
 	}
-	a.background(func() {
+	a.change(func() {
 		at := find()
 		if at == nil { // its ADD may be about to register it
 			a.attaching.Lock()

@@ -24,20 +24,27 @@ const (
 
 func (a *Agent) accept() {
 	for {
-		conn, err := a.listener.AcceptUnix()
-		if errors.Is(err, net.ErrClosed) {
+		leave := a.gate.enter(a.ctx)
+		if leave == nil {
 			return
-		} else if err != nil {
-			a.config.Log.WithError(err).Warn("Cannot accept a call")
-			time.Sleep(acceptBackoff)
+		}
+		conn, err := a.listener.AcceptUnix()
+		if err == nil {
+			a.running.Go(func() { a.serve(conn, leave) })
 			continue
 		}
-		a.running.Go(func() { a.serve(conn) })
+		if leave(); errors.Is(err, net.ErrClosed) {
+			return
+		} else if !errors.Is(err, os.ErrDeadlineExceeded) { // which is how a handover gets us out
+			a.config.Log.WithError(err).Warn("Cannot accept a call")
+			time.Sleep(acceptBackoff)
+		}
 	}
 }
 
 // serve answers the one request of a connection.
-func (a *Agent) serve(conn *net.UnixConn) {
+func (a *Agent) serve(conn *net.UnixConn, leaveGate func()) {
+	defer leaveGate()
 	defer conn.Close()
 	ctx, cancel := context.WithTimeout(a.ctx, api.WorkTimeout)
 	defer cancel()
@@ -47,6 +54,9 @@ func (a *Agent) serve(conn *net.UnixConn) {
 	var added *attachment
 	request, namespace, err := readRequest(conn)
 	if err == nil {
+		if request.Verb == "CAPTURE" { // it changes nothing, and may last for ever
+			leaveGate()
+		}
 		a.running.Go(func() {
 			// A client sends nothing more, so the read ends when it hangs up.
 			_, _ = conn.Read(make([]byte, 1))

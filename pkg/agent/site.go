@@ -160,7 +160,7 @@ func (a *Agent) leave(s *site) {
 		return
 	}
 	s.idle = time.AfterFunc(a.timing.grace, func() {
-		a.background(func() {
+		a.change(func() {
 			if err := a.closeIfIdle(s); err != nil {
 				a.config.Log.WithError(err).WithField("partition", s.key.String()).Error("Cannot close the partition")
 			}

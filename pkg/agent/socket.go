@@ -7,7 +7,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -20,22 +19,15 @@ func lockRunDir(runDir string) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	// An agent that was just killed holds the lock until the kernel has torn it down.
-	const patience, retryEvery = time.Second, 5 * time.Millisecond
-	for start := time.Now(); time.Since(start) < patience; time.Sleep(retryEvery) {
-		if err = unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
-			return dir, nil
-		}
+	if err = unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
+		return dir, nil
 	}
 	dir.Close()
-	if errors.Is(err, unix.EWOULDBLOCK) {
-		return nil, fmt.Errorf("another ib-agent is running on %s: stop it first, or choose another --run-dir", runDir)
-	}
 	return nil, fmt.Errorf("lock %s: %w", runDir, err)
 }
 
-func listen(runDir string) (*net.UnixListener, error) {
-	path := filepath.Join(runDir, api.SocketName)
+func listen(runDir, name string) (*net.UnixListener, error) {
+	path := filepath.Join(runDir, name)
 	if len(path) > api.MaxSocketLen {
 		return nil, fmt.Errorf("the socket's path %s is over %d bytes: choose a shorter --run-dir", path, api.MaxSocketLen)
 	}

@@ -32,8 +32,9 @@ type Inheritance struct {
 	Senders    []LinkAddr        `json:"senders"`
 	Neighbours []NeighbourStatus `json:"neighbours"`
 	// Learned lists the allowed addresses in use, and Groups the joined ones, by pod.
-	Learned map[MAC][]netip.Addr `json:"learned"`
-	Groups  map[MAC][]netip.Addr `json:"groups"`
+	Learned   map[MAC][]netip.Addr `json:"learned"`
+	Groups    map[MAC][]netip.Addr `json:"groups"`
+	Conflicts []ConflictError      `json:"conflicts"`
 }
 
 // Bequeath returns the instance's inheritance and changes nothing.
@@ -53,6 +54,8 @@ func (in *Instance) Bequeath() Inheritance {
 	for addr, h := range in.addresses.held {
 		if h.tenure == tenureLearned {
 			legacy.Learned[h.pod] = append(legacy.Learned[h.pod], addr)
+		} else if h.hasRival() {
+			legacy.Conflicts = append(legacy.Conflicts, ConflictError{Addr: addr, Holder: h.rival})
 		}
 	}
 	in.addresses.mu.RUnlock()
@@ -85,6 +88,11 @@ func (in *Instance) Prepare(ctx context.Context) {
 		if l.number > 0 {
 			return
 		}
+		for _, conflict := range legacy.Conflicts {
+			if in.addresses.judge(resolution{subject: conflict.Addr}, conflict.Holder, l.link.address).conflict {
+				in.watchConflict(conflict.Addr)
+			}
+		}
 		for pod, groups := range legacy.Groups {
 			for _, group := range groups {
 				l.noteInterest(pod, group, interestJoin)
@@ -112,6 +120,11 @@ func (in *Instance) Pause() {
 		l.worker.Settle()
 		l.paused = true
 	})
+}
+
+// ReplaceUplinks gives a paused instance as many other uplinks as it had.
+func (in *Instance) ReplaceUplinks(uplinks []Uplink) {
+	in.callLanes(func(l *lane) { l.uplink = uplinks[l.number] })
 }
 
 // Resume starts an instance that was paused or has an inheritance. Nobody else may

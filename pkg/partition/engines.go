@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 
 	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/hermon"
@@ -15,6 +16,7 @@ import (
 // new ports, so nobody is handed the engine of a failed one.
 type engines struct {
 	config Config
+	shared atomic.Bool // with another process, during a handover
 
 	mu     sync.Mutex
 	byPort map[*hermon.Port]*engine
@@ -38,6 +40,7 @@ func (e *engines) acquire(port *hermon.Port) (*datapath.Engine, error) {
 		if err != nil {
 			return nil, fmt.Errorf("open port %s: %w", port, err)
 		}
+		started.Subnet.Share(e.shared.Load())
 		e.byPort[port] = &engine{Engine: started}
 	}
 	e.byPort[port].users++

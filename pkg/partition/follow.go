@@ -83,7 +83,7 @@ func (p *Partition) reviewSoon(pod *pod) {
 
 // review catches up with a pod's link as it is now. It needs p.mu.
 func (p *Partition) review(pod *pod) error {
-	if !pod.attached {
+	if !pod.attached || p.held {
 		return nil
 	}
 	near, err := pod.side.LinkByIndex(pod.index())

@@ -8,7 +8,6 @@ import (
 
 	"github.com/ib-cni/ib-cni/pkg/hermon"
 	"github.com/ib-cni/ib-cni/pkg/ipoib"
-	"github.com/ib-cni/ib-cni/pkg/uplink"
 )
 
 const (
@@ -24,9 +23,7 @@ func (p *Partition) supervise() {
 	pause := firstRetry
 	var last string
 	for {
-		ctx, cancel := context.WithTimeout(p.ctx, startTimeout)
-		err := p.tend(ctx)
-		cancel()
+		err := p.tendInTurn()
 		if p.ctx.Err() != nil {
 			return
 		}
@@ -135,18 +132,11 @@ func (p *Partition) start(ctx context.Context) (err error) {
 	}
 	p.running.Push(func() error { return p.manager.engines.release(port) })
 
-	var sockets *uplink.Group
-	if err := p.bridge.Do(func() (err error) {
-		sockets, err = uplink.Open(p.bridge.fabric, len(engine.Workers))
-		return err
-	}); err != nil {
+	config := ipoib.Config{PKey: p.key.PKey, Mode: p.mode, Limits: p.bridge.limits(), Inheritance: p.inheritance}
+	if config.Uplinks, err = p.openSockets(len(engine.Workers)); err != nil {
 		return err
 	}
-	config := ipoib.Config{PKey: p.key.PKey, Mode: p.mode, Limits: p.bridge.limits()}
-	for _, socket := range sockets.Sockets {
-		config.Uplinks = append(config.Uplinks, socket)
-	}
-	p.running.Push(sockets.Close)
+	p.running.Push(p.closeSockets)
 	// A start that fails must not wake the supervisor into the next one.
 	config.OnChange = func() {
 		if p.started.Load() {

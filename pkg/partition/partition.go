@@ -44,6 +44,7 @@ type Partition struct {
 	port    *hermon.Port
 	holding undo.Stack // the card
 	running undo.Stack // the instance and what it stands on
+	tenure
 
 	mu          sync.Mutex
 	instance    *ipoib.Instance
@@ -69,6 +70,7 @@ func (m *Manager) load(key Key, options Options, attachments []Attachment) (_ *P
 		owners: make(map[netip.Addr]*pod),
 		claims: make(map[netip.Addr]bool),
 	}
+	p.begin(m.engines.shared.Load())
 	if p.bridge, err = openBridge(m.pin(key)); err != nil {
 		return nil, nil, fmt.Errorf("set up the bridge of partition %s: %w", key.PKey, err)
 	}
@@ -134,7 +136,7 @@ func (p *Partition) dismantle(remove bool) error {
 	}
 	p.mu.Unlock()
 	for _, side := range sides {
-		faults = append(faults, side.watchers.Unwind())
+		faults = append(faults, side.watchers.Unwind(), side.claims.Unwind())
 	}
 	if remove {
 		// The kernel takes its time to empty a namespace, and the names may be wanted

@@ -14,11 +14,11 @@ import (
 // pods, and the host's for routed ones.
 type side struct {
 	*netdev.Namespace
-	kind        filter.Kind
-	filter      *filter.Filter
-	watchers    undo.Stack
-	hearsClaims bool
-	pods        map[int]*pod // by the index of their link; guarded by Partition.mu
+	kind     filter.Kind
+	filter   *filter.Filter
+	watchers undo.Stack
+	claims   undo.Stack   // the watcher of the addresses that pods try
+	pods     map[int]*pod // by the index of their link; guarded by Partition.mu
 }
 
 // openSide takes on the pods that a namespace has and attachments lists, and removes

@@ -19,11 +19,13 @@ const (
 // watchClaims needs p.mu.
 func (p *Partition) watchClaims(pod *pod) error {
 	s := pod.side
-	if s.hearsClaims || !pod.takesAddresses() {
+	if len(s.claims) > 0 || p.held || !pod.takesAddresses() {
 		return nil
 	}
-	err := s.keep(s.filter.WatchClaims(p.addressTried))
-	s.hearsClaims = err == nil
+	watcher, err := s.filter.WatchClaims(p.addressTried)
+	if err == nil {
+		s.claims.Push(watcher.Close)
+	}
 	return err
 }
 
@@ -31,7 +33,7 @@ func (p *Partition) addressTried(index int, addr netip.Addr) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	pod, instance := p.bridged.pods[index], p.instance
-	if pod == nil || !pod.attached || instance == nil || len(pod.taken)+len(pod.taking) >= maxTaken ||
+	if pod == nil || p.held || !pod.attached || instance == nil || len(pod.taken)+len(pod.taking) >= maxTaken ||
 		p.claims[addr] || p.isAssigned(addr) || !pod.pace.Allow() || p.isVirtual(addr) {
 		return
 	}
@@ -60,6 +62,9 @@ func (p *Partition) take(pod *pod, addr netip.Addr, instance *ipoib.Instance) {
 		return
 	}
 	pod.taking = slices.DeleteFunc(pod.taking, func(other netip.Addr) bool { return other == addr })
+	if p.held { // the pod tries again, and whichever agent is left hears it
+		err = ErrTryLater
+	}
 	if err == nil {
 		permit := pod.permit()
 		permit.Addresses = append(permit.Addresses, addr)

@@ -98,8 +98,14 @@ func (j *journal) check(err error) {
 // inherit takes over what a predecessor left, once there has been time to claim it
 // again. The workers then release whatever nobody wants.
 func (s *Subnet) inherit(ctx context.Context) {
-	if s.journal != nil && sleep(ctx, s.timing.grace, nil) {
-		s.adoptJournal()
+	for s.journal != nil && sleep(ctx, s.timing.grace, nil) {
+		if !s.shared.Load() {
+			s.adoptJournal()
+		}
+		select {
+		case <-ctx.Done():
+		case <-s.wakeHeir:
+		}
 	}
 }
 

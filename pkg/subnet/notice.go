@@ -86,6 +86,40 @@ type subscription struct {
 	asked bool
 	// The SA may have lost it if either of these has moved on.
 	epoch, plantings uint64
+
+	claims int     // on the port's Reports, since the first was refused
+	late   *client // has the one that was granted
+}
+
+// maxClaims outlasts a predecessor. A host that has another taker for Reports would
+// otherwise see the kernel log a refusal every few seconds.
+const maxClaims = 12
+
+// hasReports claims the port's Reports if their holder has let go. It needs the
+// subscription's mutex.
+func (s *Subnet) hasReports() bool {
+	t := &s.traps
+	if s.sa.channel.ReceivesReports() || t.late != nil {
+		return true
+	}
+	if s.shared.Load() || t.claims == maxClaims {
+		return false
+	}
+	t.claims++
+	late, err := openClient(s.ctx, s.port, s.log, s.reported)
+	if err == nil && late.channel.ReceivesReports() {
+		t.late = late
+	} else if err == nil {
+		_ = late.close() // nothing was sent on it
+	}
+	return t.late != nil
+}
+
+func (t *subscription) close() error {
+	if t.late == nil {
+		return nil
+	}
+	return t.late.close()
 }
 
 func (s *Subnet) subscribe(ctx context.Context) error {
@@ -93,7 +127,7 @@ func (s *Subnet) subscribe(ctx context.Context) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	epoch, plantings := s.epoch.Load(), s.canary.plantings.Load()
-	if !s.sa.channel.ReceivesReports() || t.epoch == epoch && t.plantings == plantings {
+	if !s.hasReports() || t.epoch == epoch && t.plantings == plantings {
 		return nil
 	}
 	t.asked = true

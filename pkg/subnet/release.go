@@ -37,7 +37,7 @@ func (s *Subnet) release(g *group) error {
 	s.mu.Unlock()
 
 	s.releaseCounts(g, keep)
-	if g.byMAD&^keep == 0 || s.abandoned.Load() {
+	if g.byMAD&^keep == 0 || s.checkNotAbandoned() != nil {
 		return nil
 	}
 	return s.releaseStates(g, keep)
@@ -95,7 +95,7 @@ func (s *Subnet) mayDelete(pkey ib.PKey) error {
 }
 
 func (s *Subnet) checkNotAbandoned() error {
-	if s.abandoned.Load() {
+	if s.abandoned.Load() || s.shared.Load() {
 		return errAbandoned
 	}
 	return nil

@@ -90,6 +90,7 @@ type Subnet struct {
 	epoch        atomic.Uint64
 	capabilities atomic.Pointer[capabilities]
 	abandoned    atomic.Bool
+	shared       atomic.Bool
 
 	turns      chan struct{} // bounds the workers of ordinary groups
 	workers    sync.WaitGroup
@@ -97,6 +98,7 @@ type Subnet struct {
 	stopGuards context.CancelFunc
 	wakeGuard  chan struct{}
 	wakeHost   chan struct{}
+	wakeHeir   chan struct{}
 
 	mu             sync.Mutex
 	closed         bool
@@ -121,6 +123,7 @@ func open(port Port, config Config, timing timing) (_ *Subnet, err error) {
 		paths:          newPathCache(),
 		turns:          make(chan struct{}, maxInFlight/2),
 		wakeGuard:      make(chan struct{}, 1),
+		wakeHeir:       make(chan struct{}, 1),
 		wakeHost:       make(chan struct{}, 1),
 		groups:         make(map[ib.GID]*group),
 		watchers:       make(map[*watcher]struct{}),
@@ -149,6 +152,7 @@ func open(port Port, config Config, timing timing) (_ *Subnet, err error) {
 		return nil, err
 	}
 	s.undo.Push(s.sa.close)
+	s.undo.Push(s.traps.close)
 
 	s.guards.Go(func() { s.guard(guardCtx) })
 	s.guards.Go(func() { s.watchHost(guardCtx) })
@@ -168,6 +172,15 @@ func (s *Subnet) Notify(event hermon.Event) {
 		// journal passes the memberships on.
 		s.Abandon()
 		s.cancel()
+	}
+}
+
+// Share says whether another process has the same memberships, as in a handover.
+// While it does, no Delete is sent, even by Close. Afterwards, whatever either has
+// joined and this one does not want is left.
+func (s *Subnet) Share(shared bool) {
+	if s.shared.Swap(shared) && !shared {
+		signal(s.wakeHeir)
 	}
 }
 
