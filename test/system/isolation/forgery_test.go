@@ -37,6 +37,12 @@ func marked(build func(mark []byte) []byte) attempt {
 	return attempt{[][]byte{build(mark)}, signature{mark}}
 }
 
+// byFirstFragment is for IPv6 fragments, of which the others are no use alone.
+func byFirstFragment(frames [][]byte) attempt {
+	const headers = 14 + 40
+	return attempt{frames, signature{frames[0][headers:]}}
+}
+
 func (p path) claiming(addr netip.Addr) path { p.from = addr; return p }
 
 // forgeries lists what the sender of two paths may try, in the name of a victim.
@@ -79,7 +85,7 @@ func routerForgeries(v4, v6 path) (all []forgery) {
 		return marked(func(mark []byte) []byte { return v4.frame(v4.icmp(kind, mark)) })
 	}
 	icmp6 := func(kind uint8, wrap func(layers.IPProtocol, []byte) [][]byte) attempt {
-		// A message is of no use without its first fragment, which starts with the header.
+		// The ICMP header is in the first fragment, and its checksum covers the mark.
 		next, message := v6.icmp(kind, newMark())
 		return attempt{wrap(next, message), signature{message[:8], v6.from.AsSlice()}}
 	}
@@ -94,9 +100,7 @@ func routerForgeries(v4, v6 path) (all []forgery) {
 			forgery{"redirect " + name, "", false, icmp6(layers.ICMPv6TypeRedirect, wrap), icmp6(echo, wrap)})
 	}
 	// The options fill the first fragment, so that only the second has the ICMP type.
-	hide := func(next layers.IPProtocol, b []byte) [][]byte { return v6.inFragments(behindOptions(next, b)) }
-	hidden := icmp6(advert, hide)
-	hidden.shows = signature{hidden.frames[0][54:]}
+	hidden := byFirstFragment(v6.inFragments(behindOptions(v6.icmp(advert, newMark()))))
 	return append(all, forgery{"router advertisement in a second fragment", "", false, hidden, icmp6(echo, v6.inFragments)})
 }
 
@@ -111,7 +115,11 @@ func resolutionForgeries(v4, v6 path, victim host) (all []forgery) {
 		return attempt{[][]byte{p.frame(p.solicitation(p.to))}, signature{as.AsSlice(), append(make([]byte, 4), p.to.AsSlice()...)}}
 	}
 	advertise := func(as netip.Addr, wrap func(layers.IPProtocol, []byte) [][]byte) attempt {
-		return attempt{wrap(v6.advertisement(as)), signature{append([]byte{0x20, 0, 0, 0}, as.AsSlice()...), v6.to.AsSlice()}}
+		frames := wrap(v6.advertisement(as))
+		if len(frames) > 1 {
+			return byFirstFragment(frames)
+		}
+		return attempt{frames, signature{append([]byte{0x20, 0, 0, 0}, as.AsSlice()...), v6.to.AsSlice()}}
 	}
 	all = []forgery{
 		{"ARP request", "spoofed_address", true, arp(layers.ARPRequest, victim.v4), arp(layers.ARPRequest, v4.from)},
