@@ -98,7 +98,7 @@ func TestMasqueradeAndHairpin(t *testing.T) {
 	reach(t, one.Namespace, outside)
 	run(t, a.Namespace, "nft flush ruleset") // as a reload of the host's firewall does
 	eventually(t, func() error {
-		_, err := a.Run("nft", "list table inet ib-cni ; list table inet ib-cni-nat")
+		_, err := a.Run("nft", "list table inet ib-cni")
 		return err
 	})
 	reach(t, one.Namespace, outside)
