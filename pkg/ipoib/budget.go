@@ -30,3 +30,9 @@ func (l *lane) spend(limiter *rate.Limiter) bool {
 	}
 	return true
 }
+
+// ShareBudget charges what a pod asks under a new MAC to the budget of its old one.
+// It could otherwise start afresh as often as it liked.
+func (in *Instance) ShareBudget(old, mac MAC) {
+	in.tellLanes(func(l *lane) { l.budgets[mac] = l.budgetOf(old) })
+}

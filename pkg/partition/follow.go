@@ -127,6 +127,9 @@ func (p *Partition) moveMAC(pod *pod, mac ipoib.MAC) error {
 	if p.macs[mac] != nil {
 		return fmt.Errorf("MAC %s is %w by another pod", net.HardwareAddr(mac[:]), ErrInUse)
 	}
+	if p.instance != nil {
+		p.instance.ShareBudget(old, mac)
+	}
 	permit := pod.permit()
 	permit.MAC = mac
 	entry := netdev.StaticEntry(pod.index(), mac[:])

@@ -4,6 +4,7 @@ package isolation
 
 import (
 	"encoding/binary"
+	"fmt"
 	"net"
 	"net/netip"
 	"slices"
@@ -14,6 +15,7 @@ import (
 	"github.com/gopacket/gopacket/layers"
 
 	"github.com/ib-cni/ib-cni/pkg/fabric/sm"
+	"github.com/ib-cni/ib-cni/test/lab"
 	"github.com/ib-cni/ib-cni/test/lab/scene"
 )
 
@@ -93,10 +95,7 @@ func TestExcessHurtsNobodyElse(t *testing.T) {
 			after, took, dropped := scene.Fabric(t, left.Lab), time.Since(start), drops(t, left)
 			requests := after.SARequests - before.SARequests
 			t.Logf("%d SA requests in %v, %d groups, drops %v", requests, took, len(after.Groups), dropped)
-			// A pod may ask 2048 questions at once and 50 a second, each of two requests at most.
-			if limit := 2*(2048+50*took.Seconds()) + 200; float64(requests) > limit {
-				t.Errorf("%d requests reached the subnet manager, want %.0f at most", requests, limit)
-			}
+			checkRequests(t, requests, took)
 			if len(after.Groups) > sm.MaxGroups/3 {
 				t.Errorf("%d of the subnet's %d multicast LIDs are taken", len(after.Groups), sm.MaxGroups)
 			}
@@ -104,5 +103,44 @@ func TestExcessHurtsNobodyElse(t *testing.T) {
 				t.Errorf("status counts no drop as %s", c.reason)
 			}
 		})
+	}
+}
+
+// checkRequests allows one pod's 2048 questions at once and 50 a second, each of two
+// requests at most, and a few for the others.
+func checkRequests(t *testing.T, requests uint64, took time.Duration) {
+	if limit := 2*(2048+50*took.Seconds()) + 200; float64(requests) > limit {
+		t.Errorf("%d requests reached the subnet manager in %v, want %.0f at most", requests, took, limit)
+	}
+}
+
+func TestNewMACEarnsNoNewAllowance(t *testing.T) {
+	const rounds, groups = 5, 2500
+	left, _ := scene.TwoNodes(t, scene.Partitions)
+	rogue, near := scene.Pod(t, left, "rogue", red), scene.Pod(t, left, "near", red)
+	out, seen, target := newInjector(t, rogue), newTap(t, near), hostOf(t, near)
+	before, start := scene.Fabric(t, left.Lab).SARequests, time.Now()
+	for round := range rounds {
+		scene.IP(t, rogue.Namespace, "link set eth0 address 0e:00:00:00:00:0%d", round)
+		self, mark := hostOf(t, rogue), newMark()
+		must(t, seen.await(signature{mark}, func() { out.send(path{self.mac, target.mac, self.v4, target.v4}.udp(mark)) }))
+		for n := range groups {
+			out.send(toGroup(self, nth("238.0.0.0", round*groups+n)).udp(nil))
+		}
+		// Each packet is dropped for some reason once it has been dealt with.
+		must(t, lab.Eventually(func() error {
+			var sum uint64
+			for _, count := range drops(t, left) {
+				sum += count
+			}
+			if sum < uint64((round+1)*groups) {
+				return fmt.Errorf("status counts only %d drops", sum)
+			}
+			return nil
+		}))
+	}
+	checkRequests(t, scene.Fabric(t, left.Lab).SARequests-before, time.Since(start))
+	if full := drops(t, left)["table_full"]; full > 0 {
+		t.Errorf("the pod filled a table that all share: %d drops", full)
 	}
 }
