@@ -23,12 +23,12 @@ const (
 	bigFrame      = 256 << 10
 )
 
-func bridgeConfig(l *lab.Lab, node int) string {
+func bridgeConfig(b *bed, node int) string {
 	return fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "bench", "type": "bridge", "bridge": %[1]q, "mtu": %[2]d,
 		"ipam": {"type": "host-local", "dataDir": "%[3]s/host-local%[4]d", "ranges": [
 			[{"subnet": "10.60.0.0/16", "rangeStart": "10.60.%[4]d.1", "rangeEnd": "10.60.%[4]d.254"}],
 			[{"subnet": "fd60::/64", "rangeStart": "fd60::%[4]d:1", "rangeEnd": "fd60::%[4]d:ffff"}]]}}`,
-		bridgeName, podMTU, l.Dir, node)
+		bridgeName, b.mtu, b.lab.Dir, node)
 }
 
 // bypassNetfilter spares the peers' bridges the cost of br_netfilter, where it is loaded.
@@ -46,26 +46,29 @@ func bypassNetfilter(b *bed) error {
 	})
 }
 
-func layCable(b *bed, mtu int) error {
+func layCable(from, to *lab.Node, name string, mtu int) error {
 	size := strconv.Itoa(mtu)
-	err := runAll(b.nodes[0], []string{"ip", "link", "add", "name", cableName, "mtu", size, "type", "veth",
-		"peer", "name", cableName, "mtu", size, "netns", b.nodes[1].Path})
-	return errors.Join(err, bypassNetfilter(b), b.onNodes(func(node *lab.Node, _ int) error {
-		return runAll(node, []string{"ip", "link", "set", "dev", cableName, "up"})
-	}))
+	return errors.Join(
+		runAll(from, []string{"ip", "link", "add", "name", name, "mtu", size, "up", "type", "veth", "peer", "name", name, "mtu", size, "netns", to.Path}),
+		runAll(to, []string{"ip", "link", "set", "dev", name, "up"}),
+	)
 }
 
+// joinByVXLAN gives each node a cable and a tunnel to the last one.
 func joinByVXLAN(b *bed) error {
-	if err := layCable(b, podMTU+vxlanOverhead); err != nil {
-		return err
+	hub, faults := b.nodes[len(b.nodes)-1], []error{bypassNetfilter(b)}
+	for i, node := range b.nodes[:len(b.nodes)-1] {
+		cable := fmt.Sprint(cableName, i)
+		faults = append(faults, layCable(node, hub, cable, b.mtu+vxlanOverhead))
+		for side, end := range []*lab.Node{node, hub} {
+			faults = append(faults, runAll(end,
+				[]string{"ip", "address", "add", fmt.Sprintf("192.0.2.%d/31", 2*i+side), "dev", cable},
+				[]string{"ip", "link", "add", "name", fmt.Sprint("tunnel", i), "mtu", strconv.Itoa(b.mtu), "master", bridgeName, "up",
+					"type", "vxlan", "id", strconv.Itoa(i + 1), "dstport", "4789", "dev", cable, "remote", fmt.Sprint("192.0.2.", 2*i+1-side)},
+			))
+		}
 	}
-	return b.onNodes(func(node *lab.Node, number int) error {
-		return runAll(node,
-			[]string{"ip", "address", "add", fmt.Sprintf("192.0.2.%d/24", number), "dev", cableName},
-			[]string{"ip", "link", "add", "name", "tunnel", "mtu", strconv.Itoa(podMTU), "master", bridgeName, "up",
-				"type", "vxlan", "id", "1", "dstport", "4789", "dev", cableName, "remote", fmt.Sprint("192.0.2.", 3-number)},
-		)
-	})
+	return errors.Join(faults...)
 }
 
 func joinByBigVXLAN(b *bed) error {
@@ -73,7 +76,7 @@ func joinByBigVXLAN(b *bed) error {
 	for _, node := range b.nodes {
 		faults = append(faults, node.Do(allowBigFrames))
 	}
-	for _, pod := range slices.Concat(b.clients[:], b.servers[:]) {
+	for _, pod := range slices.Concat(b.clients, b.servers) {
 		faults = append(faults, pod.Do(allowBigFrames))
 	}
 	return errors.Join(faults...)
@@ -93,7 +96,7 @@ func allowBigFrames() error {
 // joinBySegmentingLink stands in for a card without segmentation offload: the sender's
 // kernel cuts every frame to the MTU, and the receiver's GRO puts it together again.
 func joinBySegmentingLink(b *bed) error {
-	if err := layCable(b, podMTU); err != nil {
+	if err := errors.Join(layCable(b.nodes[0], b.nodes[1], cableName, b.mtu), bypassNetfilter(b)); err != nil {
 		return err
 	}
 	return b.onNodes(func(node *lab.Node, _ int) error {

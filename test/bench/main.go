@@ -28,6 +28,7 @@ var (
 	runs     = flag.Int("runs", 5, "runs of each path in a row")
 	duration = flag.Duration("duration", 3*time.Second, "length of a run; under 1s is only a trial")
 	jsonPath = flag.String("json", "", "also write every sample to this `file`")
+	plotPath = flag.String("plot", "", "also draw the TCP rows into this SVG `file`")
 )
 
 func main() {
@@ -51,13 +52,16 @@ func run() error {
 		return err
 	}
 	lab.Isolate()
+	if *cardsRole != "" {
+		return runOnCards()
+	}
 
 	var system unix.Utsname
 	if err := unix.Uname(&system); err != nil {
 		return err
 	}
 	all := report{Kernel: unix.ByteSliceToString(system.Release[:]), CPUs: runtime.NumCPU(), Runs: *runs, Seconds: duration.Seconds()}
-	fmt.Printf("Linux %s, %d CPUs, MTU %d, software fabric: no figure is from a real card.\n", all.Kernel, all.CPUs, podMTU)
+	fmt.Printf("Linux %s, %d CPUs, MTU %d, software fabric: no figure is from a real card.\n", all.Kernel, all.CPUs, defaultMTU)
 	fmt.Printf("Medians (and ranges) of %d interleaved runs of %s. The first path of a row is ours.\n", *runs, *duration)
 	var faults []error
 	for _, r := range chosen {
@@ -72,6 +76,9 @@ func run() error {
 	if *jsonPath != "" {
 		text, err := json.MarshalIndent(all, "", "\t")
 		faults = append(faults, err, os.WriteFile(*jsonPath, append(text, '\n'), 0o644))
+	}
+	if *plotPath != "" {
+		faults = append(faults, os.WriteFile(*plotPath, all.plot(), 0o644))
 	}
 	return errors.Join(faults...)
 }
@@ -109,8 +116,7 @@ func (r row) paths() []*path {
 	return paths
 }
 
-// measure builds the row's paths afresh, and takes turns among them so that a drift in
-// the machine's speed touches all alike.
+// measure builds the row's paths afresh.
 func (r row) measure(result *rowReport) (err error) {
 	var built undo.Stack
 	defer func() { err = errors.Join(err, built.Unwind()) }()
@@ -122,13 +128,26 @@ func (r row) measure(result *rowReport) (err error) {
 		}
 		built.Push(beds[i].lab.Close)
 	}
+	return r.interleave(result, func(i int) (figures, error) {
+		got, err := r.work(beds[i], *duration)
+		if err != nil {
+			return nil, fmt.Errorf("%w\n%s", err, beds[i].lab.Logs())
+		}
+		return got, nil
+	})
+}
+
+// interleave takes turns among the row's paths, so that a drift in the machine's speed
+// touches all alike.
+func (r row) interleave(result *rowReport, runOn func(path int) (figures, error)) error {
+	paths := r.paths()
 	samples := make([][]figures, len(paths))
 	for run := range *runs {
 		for turn := range paths {
 			i := (run + turn) % len(paths)
-			got, err := r.work(beds[i], *duration)
+			got, err := runOn(i)
 			if err != nil {
-				return fmt.Errorf("run on %s: %w\n%s", paths[i].name, err, beds[i].lab.Logs())
+				return fmt.Errorf("run on %s: %w", paths[i].name, err)
 			}
 			samples[i] = append(samples[i], got)
 		}

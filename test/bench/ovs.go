@@ -14,7 +14,7 @@ import (
 // joinByOVS moves each node's links to Open vSwitch's user-space datapath. The nodes
 // are joined by a plain link, because that datapath cannot keep TSO through a tunnel.
 func joinByOVS(b *bed) error {
-	if err := layCable(b, podMTU); err != nil {
+	if err := layCable(b.nodes[0], b.nodes[1], cableName, b.mtu); err != nil {
 		return err
 	}
 	return b.onNodes(func(node *lab.Node, number int) error {

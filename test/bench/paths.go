@@ -1,16 +1,19 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"strings"
 
+	"github.com/ib-cni/ib-cni/pkg/ib"
 	"github.com/ib-cni/ib-cni/test/lab"
 )
 
 const (
-	podMTU         = 2044
+	defaultMTU     = 2044
+	largestMTU     = 4092
 	crowdSize      = 249
 	partitionCount = 16
 	firstPKey      = 0x8010
@@ -21,8 +24,11 @@ type path struct {
 	name   string
 	fabric bool // whether it is ours, with a fabric and agents
 	nodes  int
+	// senders is how many client pods each node but the last has, if not two.
+	senders int
+	mtu     int // if not defaultMTU
 	// config returns the network config of the node with that number, from 1.
-	config func(l *lab.Lab, node int) string
+	config func(b *bed, node int) string
 	// finish does what is left once the pods are attached.
 	finish func(*bed) error
 }
@@ -42,40 +48,49 @@ var (
 	ovs        = &path{name: "ovs", nodes: 2, config: bridgeConfig, finish: joinByOVS}
 )
 
+// A shape turns a path into a variant of it.
+type shape func(path) *path
+
+func withSenders(n int) shape { return func(p path) *path { p.senders = n; return &p } }
+func withNodes(n int) shape   { return func(p path) *path { p.nodes, p.senders = n, 1; return &p } }
+func withMTU(mtu int) shape   { return func(p path) *path { p.mtu = mtu; return &p } }
+
 // A bed is a path, built in a lab of its own.
 type bed struct {
 	lab   *lab.Lab
 	nodes []*lab.Node
+	path  *path
+	mtu   int
 	// config is the first node's network.
 	config string
-	// Clients are on the first node and servers on the last. The second pair is for
-	// traffic beside that which is measured.
-	clients, servers [2]*lab.Pod
+	// The two servers are on the last node, and the clients on the others if there are any.
+	clients, servers []*lab.Pod
 }
 
 func (p *path) build() (_ *bed, err error) {
-	l, err := lab.New(lab.Config{NoFabric: !p.fabric, Partitions: partitions()})
-	if err != nil {
+	b := &bed{path: p, mtu: cmp.Or(p.mtu, defaultMTU)}
+	if b.lab, err = lab.New(lab.Config{NoFabric: !p.fabric, Partitions: partitions(b.mtu)}); err != nil {
 		return nil, err
 	}
 	defer func() {
 		if err != nil {
-			err = errors.Join(err, l.Close())
+			err = errors.Join(err, b.lab.Close())
 		}
 	}()
-	b := &bed{lab: l, config: p.config(l, 1)}
-	for i := range p.nodes {
-		node, err := l.AddNode(fmt.Sprint("node-", i+1), lab.NodeConfig{NoAgent: !p.fabric})
+	b.config = p.config(b, 1)
+	for number := 1; number <= p.nodes; number++ {
+		node, err := b.lab.AddNode(fmt.Sprint("node-", number), lab.NodeConfig{NoAgent: !p.fabric})
 		if err != nil {
 			return nil, err
 		}
 		b.nodes = append(b.nodes, node)
-	}
-	for i := range b.clients {
-		if b.clients[i], err = b.nodes[0].AddPod(fmt.Sprint("client-", i+1), b.config); err != nil {
-			return nil, err
+		if number < p.nodes || number == 1 {
+			err = b.addPods(&b.clients, "client", number, cmp.Or(p.senders, 2))
 		}
-		if b.servers[i], err = b.nodes[p.nodes-1].AddPod(fmt.Sprint("server-", i+1), p.config(l, p.nodes)); err != nil {
+		if err == nil && number == p.nodes {
+			err = b.addPods(&b.servers, "server", number, 2)
+		}
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -83,6 +98,17 @@ func (p *path) build() (_ *bed, err error) {
 		err = p.finish(b)
 	}
 	return b, err
+}
+
+func (b *bed) addPods(list *[]*lab.Pod, name string, node, count int) error {
+	for range count {
+		pod, err := b.nodes[node-1].AddPod(fmt.Sprint(name, "-", len(*list)+1), b.path.config(b, node))
+		if err != nil {
+			return err
+		}
+		*list = append(*list, pod)
+	}
+	return nil
 }
 
 // warmUp resolves neighbours and lets handshakes happen before anything is timed.
@@ -93,27 +119,31 @@ func (b *bed) warmUp(family family) error {
 	return b.clients[0].TransferTCP(ctx, server.Namespace, family(server), 4<<20)
 }
 
-func partitions() string {
+func partitions(podMTU int) string {
+	groupMTU := ib.MTU2048
+	if podMTU > defaultMTU {
+		groupMTU = ib.MTU4096
+	}
 	var text strings.Builder
 	text.WriteString("Default=0x7fff, ipoib : ALL=full;\n")
 	for i := range partitionCount {
-		fmt.Fprintf(&text, "bench%d=%#x, ipoib : ALL=full;\n", i, (firstPKey+i)&0x7fff)
+		fmt.Fprintf(&text, "bench%d=%#x, ipoib, mtu=%d : ALL=full;\n", i, (firstPKey+i)&0x7fff, groupMTU)
 	}
 	return text.String()
 }
 
-func networkConfig(partition, node int, keys string) string {
+func (b *bed) networkConfig(partition, node int, keys string) string {
 	return fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "bench%[1]d", "type": "ib-cni", "pkey": "%#[2]x", "mtu": %[3]d, %[4]s
 		"subnets": ["10.%[5]d.0.0/16", "fd%[5]d::/64"], "ranges": ["10.%[5]d.%[6]d.0/24", "fd%[5]d::%[6]d:0/112"]}`,
-		partition, firstPKey+partition, podMTU, keys, 60+partition, node)
+		partition, firstPKey+partition, b.mtu, keys, 60+partition, node)
 }
 
-func ourConfig(keys string) func(*lab.Lab, int) string {
-	return func(_ *lab.Lab, node int) string { return networkConfig(0, node, keys) }
+func ourConfig(keys string) func(*bed, int) string {
+	return func(b *bed, node int) string { return b.networkConfig(0, node, keys) }
 }
 
-func routedConfig(_ *lab.Lab, node int) string {
-	return networkConfig(0, node, fmt.Sprintf(`"attach": "routed", "routes": [
+func routedConfig(b *bed, node int) string {
+	return b.networkConfig(0, node, fmt.Sprintf(`"attach": "routed", "routes": [
 		{"dst": "10.60.%[1]d.0/24", "gw": "10.60.%[1]d.1"}, {"dst": "fd60::%[1]d:0/112", "gw": "fd60::%[1]d:1"}],`, 3-node))
 }
 
@@ -128,7 +158,7 @@ func addCrowd(b *bed) error {
 
 func addPartitions(b *bed) error {
 	for i := 1; i < partitionCount; i++ {
-		if _, err := b.nodes[0].AddPod(fmt.Sprint("tenant-", i), networkConfig(i, 1, "")); err != nil {
+		if _, err := b.nodes[0].AddPod(fmt.Sprint("tenant-", i), b.networkConfig(i, 1, "")); err != nil {
 			return err
 		}
 	}

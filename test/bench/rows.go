@@ -29,7 +29,7 @@ func atMost(m metric, factor float64, peer *path) goal {
 func beside(m metric, peer *path) goal { return goal{metric: m, peer: peer} }
 
 var streamGoals = []goal{
-	atLeast(gbps, 1.3, vxlan), atLeast(gbps, 2, vxlan), atLeast(gbps, 4, ovs), atLeast(gbps, 1, limit),
+	atLeast(gbps, 2, vxlan), atLeast(gbps, 4, ovs), atLeast(gbps, 1, limit),
 	atMost(cpuPerGB, 1, vxlan),
 }
 
@@ -41,14 +41,14 @@ var rows = []row{
 	{"routed", "TCP between routed pods", stream(ipv4), routed,
 		[]goal{atLeast(gbps, 1.7, vxlan), beside(gbps, limit)}},
 	{"datagram", "TCP in datagram mode", stream(ipv4), datagram,
-		[]goal{atLeast(gbps, 1, ovs), atLeast(gbps, 1.5, ovs), atLeast(gbps, 1, segmenting)}},
+		[]goal{atLeast(gbps, 1.5, ovs), atLeast(gbps, 1, segmenting)}},
 	{"rr", "Small request and response", roundTrips(0), connected,
 		[]goal{atMost(medianTrip, 0.5, vxlan), atMost(p99Trip, 1, vxlan)}},
 	{"rr-paced", "One request a millisecond", roundTrips(time.Millisecond), connected,
 		[]goal{atMost(medianTrip, 2, vxlan), atMost(cores, 0.5, nil)}},
 	{"rr-bulk", "Round trips beside another pod's bulk stream", besideBulk(roundTrips(0)), connected,
 		[]goal{atMost(medianTrip, 1, vxlan), beside(p99Trip, vxlan)}},
-	{"udp", "64-byte UDP packets delivered", packetRate(64), connected,
+	{"udp", "64-byte UDP packets delivered", packetRate(64, 1), connected,
 		[]goal{atLeast(kpps, 2, ovs), atLeast(kpps, 1, vxlan)}},
 	{"connect", "New TCP connections", connectionRate, connected,
 		[]goal{atLeast(connections, 1, vxlan)}},
@@ -64,5 +64,22 @@ var rows = []row{
 	{"write-1", "TCP, writes of 1 byte", stream(ipv4, "--length=1", "--no-delay"), connected, []goal{beside(gbps, vxlan)}},
 	{"write-1k", "TCP, writes of 1 KiB", stream(ipv4, "--length=1K"), connected, []goal{beside(gbps, vxlan)}},
 	{"write-1m", "TCP, writes of 1 MiB", stream(ipv4, "--length=1M"), connected, []goal{beside(gbps, vxlan), beside(gbps, limit)}},
-	{"udp-1400", "1,400-byte UDP packets delivered", packetRate(1400), connected, []goal{beside(kpps, vxlan)}},
+	{"udp-1400", "1,400-byte UDP packets delivered", packetRate(1400, 1), connected, []goal{beside(kpps, vxlan)}},
+	{"udp-gso", "The same, 44 to a write by UDP GSO", packetRate(1400, 44), connected, []goal{beside(kpps, vxlan)}},
+	{"both-ways", "TCP in both directions at once", bothWays, connected, []goal{beside(gbps, vxlan), beside(gbps, limit)}},
+	shaped(withSenders(100), row{"pods-100", "TCP from 100 pods of one node", fromAllClients, connected, []goal{beside(gbps, vxlan)}}),
+	shaped(withNodes(9), row{"incast", "TCP from 8 nodes to one", fromAllClients, connected, []goal{beside(gbps, vxlan)}}),
+	shaped(withNodes(5), row{"multicast", "1,400-byte multicast delivered to 4 nodes", fanOut, connected, []goal{beside(kpps, vxlan)}}),
+	shaped(withMTU(largestMTU), row{"mtu-4092", "TCP in datagram mode at MTU 4092", stream(ipv4), datagram, []goal{beside(gbps, segmenting)}}),
+	{"first-packet", "The first connection to a new node", firstConnection, connected, []goal{beside(firstTime, nil)}},
+	{"first-pod", "ADD of a partition's first pod on an idle node", firstPod, local, []goal{beside(firstTime, bridge)}},
+}
+
+// shaped gives all the paths of a row the same shape.
+func shaped(change shape, r row) row {
+	r.ours = change(*r.ours)
+	for i := range r.goals {
+		r.goals[i].peer = change(*r.goals[i].peer)
+	}
+	return r
 }

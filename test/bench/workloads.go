@@ -26,6 +26,7 @@ const (
 	connections metric = "conn/s"
 	addTime     metric = "ms ADD"
 	delTime     metric = "ms DEL"
+	firstTime   metric = "ms"
 	agentCPU    metric = "% of a core"
 	cores       metric = "cores busy" // of the whole machine
 )
@@ -45,21 +46,31 @@ func stream(family family, iperfArgs ...string) workload {
 		if err := b.warmUp(family); err != nil {
 			return nil, err
 		}
-		var got lab.Throughput
-		used, err := meter(func() (err error) {
-			got, err = b.lab.Iperf(b.clients[0].Namespace, b.servers[0].Namespace, family(b.servers[0]), duration, iperfArgs...)
-			return err
+		return meterStream(func() (lab.Throughput, error) {
+			return b.lab.Iperf(b.clients[0].Namespace, b.servers[0].Namespace, family(b.servers[0]), duration, iperfArgs...)
 		})
-		// A trial of tiny writes can end before the server has read one.
-		gigabytes := max(got.Bytes, 1) / 1e9
-		return figures{gbps: got.BitsPerSecond / 1e9, cpuPerGB: used.cpu.Seconds() / gigabytes, cores: used.cores()}, err
 	}
+}
+
+func meterStream(run func() (lab.Throughput, error)) (figures, error) {
+	var got lab.Throughput
+	used, err := meter(func() (err error) {
+		got, err = run()
+		return err
+	})
+	// A trial of tiny writes can end before the server has read one.
+	gigabytes := max(got.Bytes, 1) / 1e9
+	return figures{gbps: got.BitsPerSecond / 1e9, cpuPerGB: used.cpu.Seconds() / gigabytes, cores: used.cores()}, err
+}
+
+func tripFigures(got load.Result, used usage) figures {
+	return figures{medianTrip: got.Median.Seconds() * 1e6, p99Trip: got.P99.Seconds() * 1e6, cores: used.cores()}
 }
 
 func roundTrips(interval time.Duration) workload {
 	return func(b *bed, duration time.Duration) (figures, error) {
 		got, used, err := b.runLoad(load.Echo, load.Job{Program: load.RoundTrips, Duration: duration, Interval: interval})
-		return figures{medianTrip: got.Median.Seconds() * 1e6, p99Trip: got.P99.Seconds() * 1e6, cores: used.cores()}, err
+		return tripFigures(got, used), err
 	}
 }
 
@@ -68,9 +79,10 @@ func connectionRate(b *bed, duration time.Duration) (figures, error) {
 	return figures{connections: got.PerSecond, cores: used.cores()}, err
 }
 
-func packetRate(size int) workload {
+// packetRate sends that many datagrams a call, by UDP GSO if more than one.
+func packetRate(size, perCall int) workload {
 	return func(b *bed, duration time.Duration) (figures, error) {
-		got, used, err := b.runLoad(load.Sink, load.Job{Program: load.Flood, Duration: duration, Size: size})
+		got, used, err := b.runLoad(load.Sink, load.Job{Program: load.Flood, Duration: duration, Size: size, PerCall: perCall})
 		return figures{kpps: got.PerSecond / 1e3, cores: used.cores()}, err
 	}
 }
@@ -140,45 +152,60 @@ func (b *bed) runLoad(serverProgram load.Program, job load.Job) (result load.Res
 	ctx, cancel := context.WithTimeout(context.Background(), job.Duration+lab.Patience)
 	defer cancel()
 	job.Server = netip.AddrPortFrom(b.servers[0].IPv4(), b.lab.NextPort())
-	client, err := loadCommand(ctx, b.clients[0], job)
+	serving := job
+	serving.Program = serverProgram
+	server, err := startServer(ctx, b.lab, b.servers[0].Namespace, serving)
 	if err != nil {
 		return result, used, err
 	}
-	job.Program = serverProgram
-	cmd, err := loadCommand(ctx, b.servers[0], job)
-	if err != nil {
-		return result, used, err
+	if result, used, err = runClient(ctx, b.clients[0].Namespace, job); err == nil && serverProgram == load.Sink {
+		result, err = awaitSink(server)
 	}
-	server, err := b.lab.Start(string(serverProgram), cmd)
-	if err != nil {
-		return result, used, err
-	}
-	if err := server.AwaitLog(load.Ready); err != nil {
-		return result, used, err
-	}
-	var text string
-	used, err = meter(func() (err error) {
-		text, err = lab.Output(client)
-		return err
-	})
-	if err == nil && serverProgram == load.Sink {
-		err = server.Wait()
-		text = strings.TrimPrefix(server.Log(), load.Ready)
-	}
-	if err != nil {
-		return result, used, err
-	}
-	err = json.Unmarshal([]byte(text), &result)
 	return result, used, err
 }
 
-func loadCommand(ctx context.Context, pod *lab.Pod, job load.Job) (*exec.Cmd, error) {
+func runClient(ctx context.Context, in *lab.Namespace, job load.Job) (result load.Result, used usage, err error) {
+	client, err := loadCommand(ctx, in, job)
+	if err != nil {
+		return result, used, err
+	}
+	used, err = meter(func() error {
+		text, err := lab.Output(client)
+		if err != nil {
+			return err
+		}
+		return json.Unmarshal([]byte(text), &result)
+	})
+	return result, used, err
+}
+
+func startServer(ctx context.Context, l *lab.Lab, in *lab.Namespace, job load.Job) (*lab.Process, error) {
+	cmd, err := loadCommand(ctx, in, job)
+	if err != nil {
+		return nil, err
+	}
+	server, err := l.Start(string(job.Program), cmd)
+	if err != nil {
+		return nil, err
+	}
+	return server, server.AwaitLog(load.Ready)
+}
+
+func awaitSink(sink *lab.Process) (result load.Result, err error) {
+	if err := sink.Wait(); err != nil {
+		return result, err
+	}
+	err = json.Unmarshal([]byte(strings.TrimPrefix(sink.Log(), load.Ready)), &result)
+	return result, err
+}
+
+func loadCommand(ctx context.Context, in *lab.Namespace, job load.Job) (*exec.Cmd, error) {
 	text, err := json.Marshal(job)
 	if err != nil {
 		return nil, err
 	}
 	// The lab's first process is this program.
-	cmd := pod.CommandContext(ctx, "/proc/1/exe", loadArg, string(text))
+	cmd := in.CommandContext(ctx, "/proc/1/exe", loadArg, string(text))
 	cmd.Env = append(os.Environ(), load.Env...)
 	return cmd, nil
 }

@@ -24,17 +24,36 @@ func (l *Lab) NextPort() uint16 { return uint16(10000 + l.next(&l.serial)%20000)
 // ServeIperf starts an iperf3 server for one test on addr, and returns it with the
 // command of its client.
 func (l *Lab) ServeIperf(ctx context.Context, client, server *Namespace, addr netip.Addr, args ...string) (*Process, *exec.Cmd, error) {
-	port := strconv.Itoa(int(l.NextPort()))
-	p, err := l.Start("iperf3 in "+server.Name, server.Command("iperf3", "--server", "--one-off", "--forceflush", "--port", port))
+	p, port, err := l.StartIperf(server, "--one-off")
+	return p, client.iperfClient(ctx, netip.AddrPortFrom(addr, port), args), err
+}
+
+// StartIperf starts an iperf3 server on the lab's next port.
+func (l *Lab) StartIperf(in *Namespace, args ...string) (*Process, uint16, error) {
+	port := l.NextPort()
+	p, err := l.Start("iperf3 in "+in.Name, in.Command("iperf3", append(args, "--server", "--forceflush", "--port", strconv.Itoa(int(port)))...))
 	if err != nil {
-		return nil, nil, err
+		return nil, 0, err
 	}
-	cmd := client.CommandContext(ctx, "iperf3", append([]string{"--client", addr.String(), "--port", port}, args...)...)
-	return p, cmd, p.AwaitLog("listening")
+	return p, port, p.AwaitLog("listening")
+}
+
+func (n *Namespace) iperfClient(ctx context.Context, server netip.AddrPort, args []string) *exec.Cmd {
+	return n.CommandContext(ctx, "iperf3", append([]string{"--client", server.Addr().String(), "--port", strconv.Itoa(int(server.Port()))}, args...)...)
 }
 
 // Iperf runs iperf3 from client to addr, an address of server, for about duration.
 func (l *Lab) Iperf(client, server *Namespace, addr netip.Addr, duration time.Duration, args ...string) (Throughput, error) {
+	p, port, err := l.StartIperf(server, "--one-off")
+	if err != nil {
+		return Throughput{}, err
+	}
+	got, err := client.IperfTo(netip.AddrPortFrom(addr, port), duration, args...)
+	return got, errors.Join(err, p.Kill())
+}
+
+// IperfTo runs iperf3 against a server that listens already.
+func (n *Namespace) IperfTo(server netip.AddrPort, duration time.Duration, args ...string) (Throughput, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), duration+Patience)
 	defer cancel()
 	// iperf3 counts whole seconds and takes 0 for no limit, so a trial counts writes.
@@ -42,12 +61,8 @@ func (l *Lab) Iperf(client, server *Namespace, addr netip.Addr, duration time.Du
 	if duration >= time.Second {
 		limit = fmt.Sprint("--time=", int(duration.Seconds()))
 	}
-	p, cmd, err := l.ServeIperf(ctx, client, server, addr, append([]string{"--json", "--interval=0", limit}, args...)...)
+	text, err := Output(n.iperfClient(ctx, server, append([]string{"--json", "--interval=0", limit}, args...)))
 	if err != nil {
-		return Throughput{}, err
-	}
-	text, err := Output(cmd)
-	if err := errors.Join(err, p.Kill()); err != nil {
 		return Throughput{}, err
 	}
 	var report struct {

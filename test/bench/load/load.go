@@ -40,6 +40,7 @@ type Job struct {
 	Duration time.Duration
 	Interval time.Duration // between the starts of round trips
 	Size     int           // of a datagram
+	PerCall  int           // datagrams in each write
 }
 
 // A Result is what RoundTrips, Connections and Sink print as they end.
@@ -146,10 +147,13 @@ func repeat(job Job, step func() error) (Result, error) {
 
 func flood(job Job) (Result, error) {
 	conn, err := dial(unix.SOCK_DGRAM, job.Server)
+	if err == nil && job.PerCall > 1 {
+		err = unix.SetsockoptInt(int(conn), unix.SOL_UDP, unix.UDP_SEGMENT, job.Size)
+	}
 	if err != nil {
 		return Result{}, err
 	}
-	datagram := make([]byte, job.Size)
+	datagram := make([]byte, job.Size*max(job.PerCall, 1))
 	for start := time.Now(); time.Since(start) < job.Duration; {
 		if err := conn.write(datagram); err != nil && !errors.Is(err, unix.ENOBUFS) {
 			return Result{}, err
@@ -166,6 +170,9 @@ func sink(job Job) (Result, error) {
 		queueBytes = 8 << 20
 	)
 	conn, err := bind(unix.SOCK_DGRAM, job.Server)
+	if group := job.Server.Addr(); err == nil && group.IsMulticast() {
+		err = unix.SetsockoptIPMreq(int(conn), unix.IPPROTO_IP, unix.IP_ADD_MEMBERSHIP, &unix.IPMreq{Multiaddr: group.As4()})
+	}
 	if err != nil {
 		return Result{}, err
 	}
