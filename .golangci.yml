@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [system, verbs, opensm]
+  build-tags: [system, verbs, opensm, k8s]
 linters:
   default: standard
   enable:

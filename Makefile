@@ -8,12 +8,16 @@ export GOTOOLCHAIN := auto
 
 LINTER_VERSION := v2.15.0
 LINTER := $(IB_CNI_CACHE)/golangci-lint-$(LINTER_VERSION)/golangci-lint
+KUBERNETES_VERSION := 1.34.3
+KUBERNETES := $(IB_CNI_CACHE)/kubernetes-$(KUBERNETES_VERSION)
+CRITEST := $(IB_CNI_CACHE)/critest-$(lastword $(shell grep cri-tools test/k8s/critest/go.mod))
+IMAGE ?= ib-cni:latest
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 SYSTEM_PACKAGES = $(sort $(dir $(shell grep -rlE '^//go:build system' --include='*_test.go' ./cmd ./pkg ./test)))
 
 # The suites would starve each other, and apt takes one caller at a time.
 .NOTPARALLEL:
-.PHONY: build plugins lint test test-unit test-system test-verbs test-opensm bench demo clean help
+.PHONY: build plugins lint test test-unit test-system test-verbs test-opensm test-k8s image manifests bench demo clean help
 
 build: setup-build ## Build bin/ib-cni, bin/ib-agent and bin/ib-fabric
 	CGO_ENABLED=0 go build -trimpath -ldflags='-s -w' -o bin/ ./cmd/ib-cni
@@ -24,9 +28,9 @@ plugins: setup-build ## Build the reference plugins and cnitool into .cache/plug
 
 lint: setup-build $(LINTER) ## Run golangci-lint and go vet on all code
 	$(LINTER) run --allow-parallel-runners ./...
-	go vet -tags system,verbs,opensm ./...
+	go vet -tags system,verbs,opensm,k8s ./...
 
-test: test-unit test-system test-verbs test-opensm ## Run every test
+test: test-unit test-system test-verbs test-opensm test-k8s ## Run every test
 
 test-unit: setup-unit ## Test the packages, without root
 	go test -race ./...
@@ -40,6 +44,16 @@ test-verbs: setup-verbs build plugins ## Test libibverbs on Soft-RoCE, in QEMU
 
 test-opensm: setup-opensm build ## Test against OpenSM on a simulated subnet
 	go test -tags opensm -count=1 ./test/opensm
+
+test-k8s: override IMAGE := ib-cni:latest
+test-k8s: setup-k8s image plugins $(KUBERNETES)/complete $(CRITEST) ## Test the manifests and the image on a two-node cluster
+	go test -exec '$(SUDO)' -tags k8s -count=1 -timeout=20m ./test/k8s -programs=$(KUBERNETES)/bin -critest=$(CRITEST) $(K8S)
+
+image: setup-image ## Build the Dockerfile into .cache/image.tar, named IMAGE
+	scripts/image '$(IMAGE)'
+
+manifests: $(KUBERNETES)/complete ## Generate deploy/k8s's resources from the Helm chart
+	PATH='$(KUBERNETES)/bin':"$$PATH" scripts/manifests
 
 bench: setup-bench build plugins ## Compare with the alternatives; BENCH=-help lists the options
 	go run -exec '$(SUDO)' ./test/bench $(BENCH)
@@ -60,3 +74,12 @@ setup-%:
 $(LINTER):
 	GOBIN=$(@D) GOTOOLCHAIN=$$(go env GOVERSION)+auto \
 		go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINTER_VERSION)
+
+$(KUBERNETES)/complete:
+	@command -v micromamba >/dev/null || { echo 'The Kubernetes programs come from conda-forge: install micromamba and put it on PATH' >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(@D) --override-channels --channel conda-forge \
+		kubernetes-server=$(KUBERNETES_VERSION) kubernetes-client=$(KUBERNETES_VERSION) etcd=3.4.16 kubernetes-helm=4.2.0
+	touch $@
+
+$(CRITEST):
+	cd test/k8s/critest && CGO_ENABLED=0 go test -c -vet=off -o $@ sigs.k8s.io/cri-tools/cmd/critest
