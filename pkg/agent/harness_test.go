@@ -28,9 +28,10 @@ type harness struct {
 	*testing.T
 	*fakeNode
 	api.Client
-	agent  *Agent
-	runDir string
-	timing timing
+	agent   *Agent
+	runDir  string
+	timing  timing
+	cluster Cluster
 }
 
 func newHarness(t *testing.T) *harness {
@@ -50,7 +51,7 @@ func newHarness(t *testing.T) *harness {
 func (h *harness) newAgent() (_ *Agent, err error) {
 	log := logrus.New()
 	log.SetOutput(io.Discard)
-	a := newAgent(Config{RunDir: h.runDir, Log: log}, h.timing)
+	a := newAgent(Config{RunDir: h.runDir, Log: log, Cluster: h.cluster}, h.timing)
 	defer a.held.UnwindOnError(&err)
 	return a, a.start(func() (manager, error) { return h.fakeNode, nil })
 }
