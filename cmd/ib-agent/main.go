@@ -19,13 +19,17 @@ func main() {
 
 func rootCommand() *cobra.Command {
 	root := &cobra.Command{
-		Use:           "ib-agent",
-		Short:         "Put a node's pods on InfiniBand partitions",
+		Use:   "ib-agent",
+		Short: "Put a node's pods on InfiniBand partitions",
+		Example: `  ib-agent run
+  ib-agent status --watch
+  ib-agent doctor --pkey 0x8010`,
 		Version:       api.Release(),
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
 	runDir := root.PersistentFlags().String("run-dir", api.DefaultRunDir, "directory of the socket, the records and the partitions' namespaces")
-	root.AddCommand(runCommand(runDir), probeCommand(), statusCommand(runDir))
+	root.AddCommand(runCommand(runDir), probeCommand(), statusCommand(runDir), doctorCommand(runDir), captureCommand(runDir))
+	addCompletionExamples(root)
 	return root
 }

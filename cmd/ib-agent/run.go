@@ -6,13 +6,11 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"os/signal"
 	"path/filepath"
 	"slices"
 
 	"github.com/sirupsen/logrus"
 	"github.com/spf13/cobra"
-	"golang.org/x/sys/unix"
 
 	"github.com/ib-cni/ib-cni/pkg/agent"
 	"github.com/ib-cni/ib-cni/pkg/datapath"
@@ -25,6 +23,7 @@ import (
 type runFlags struct {
 	kubernetes                  kubeFlags
 	fabric, logLevel, logFormat string
+	metricsAddress              string
 	guids                       []string
 	workers                     int
 	waitForCard                 bool
@@ -53,9 +52,8 @@ number. It defaults to the time at which the program was installed.`,
 			if config.Generation, err = generation(); err != nil {
 				return err
 			}
-			ctx, stop := signal.NotifyContext(command.Context(), unix.SIGTERM, unix.SIGINT)
+			ctx, stop := untilInterrupted(command.Context())
 			defer stop()
-			context.AfterFunc(ctx, stop) // a second signal ends the process at once
 			return agent.TakeTurns(ctx, config, func(config agent.Config) error { return f.serve(ctx, config) })
 		},
 	}
@@ -66,6 +64,7 @@ number. It defaults to the time at which the program was installed.`,
 	flags.BoolVar(&f.waitForCard, "wait-for-card", false, "idle on a node without a card, and do not fail")
 	flags.StringVar(&f.logLevel, "log-level", "info", "debug, info, warn or error")
 	flags.StringVar(&f.logFormat, "log-format", "text", "text or json")
+	flags.StringVar(&f.metricsAddress, "metrics-address", "", "serve /metrics, /healthz and /readyz here, such as :9477 (default: no TCP port)")
 	f.kubernetes.register(command)
 	command.MarkFlagsRequiredTogether("fabric", "guid")
 	return command
@@ -77,10 +76,11 @@ func (f runFlags) serve(ctx context.Context, config agent.Config) error {
 	if err != nil {
 		return err
 	}
-	running, err := agent.Start(config)
+	running, stopMetrics, err := startWithMetrics(config, f.metricsAddress)
 	if err != nil {
 		return err
 	}
+	defer stopMetrics()
 	if member != nil {
 		return member.serve(ctx, running)
 	}
@@ -113,9 +113,16 @@ func (f runFlags) provider() (hermon.Provider, error) {
 	if len(f.guids) == 0 {
 		return rdmacore.New(), nil
 	}
-	var guids []ib.GUID
-	for _, text := range f.guids {
-		guid, err := f.parseGUID(text)
+	guids, err := parseGUIDs(f.guids, f.parseGUID)
+	if err != nil {
+		return nil, err
+	}
+	return soft.New(f.fabric, guids...), nil
+}
+
+func parseGUIDs(texts []string, parse func(string) (ib.GUID, error)) (guids []ib.GUID, _ error) {
+	for _, text := range texts {
+		guid, err := parse(text)
 		if err != nil {
 			return nil, fmt.Errorf("--guid: %w", err)
 		}
@@ -124,7 +131,7 @@ func (f runFlags) provider() (hermon.Provider, error) {
 		}
 		guids = append(guids, guid)
 	}
-	return soft.New(f.fabric, guids...), nil
+	return guids, nil
 }
 
 func (f runFlags) parseGUID(text string) (ib.GUID, error) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ib-cni/ib-cni/pkg/api"
 	"github.com/ib-cni/ib-cni/pkg/fabric"
 	"github.com/ib-cni/ib-cni/pkg/ib"
 )
@@ -32,11 +33,11 @@ func newRootCommand() *cobra.Command {
 		Example: `  ib-fabric run --dir /run/ib-fabric &
   ib-agent run --fabric /run/ib-fabric --guid 0x100001 &
   ib-fabric status --dir /run/ib-fabric`,
-		SilenceUsage:      true,
-		SilenceErrors:     true,
-		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+		SilenceUsage:  true,
+		SilenceErrors: true,
+		Version:       api.Release(),
 		PersistentPreRunE: func(command *cobra.Command, _ []string) error {
-			if dir.path == "" && command.Name() != "help" {
+			if dir.path == "" && command.Example != "" { // cobra's own commands have none
 				return errors.New("--dir is required: name the fabric's directory, such as /run/ib-fabric")
 			}
 			return nil

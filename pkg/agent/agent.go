@@ -35,6 +35,8 @@ type Config struct {
 	Generation uint64
 
 	stoodBy bool
+	// OnRequest, if set, is told how each request went.
+	OnRequest func(verb api.Verb, took time.Duration, err error)
 }
 
 // timing holds the agent's waits.

@@ -183,7 +183,7 @@ func TestALaterConflictShowsInCheckAndStatus(t *testing.T) {
 	h.wantError(err, api.CodeBroken, "in use")
 
 	var tables strings.Builder
-	h.must(h.agent.Report().WriteTables(&tables))
+	h.must(h.agent.Report().WriteTables(&tables, nil))
 	for _, words := range []string{`"ns/evil\x1b[2J\tname"  10.0.0.1 is in use`, "card:1/0x8010", "10.0.0.1/29"} {
 		if !strings.Contains(tables.String(), words) {
 			t.Errorf("no %q in\n%s", words, &tables)

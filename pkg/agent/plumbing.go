@@ -23,6 +23,7 @@ type manager interface {
 
 type plumbing interface {
 	claimer
+	inspector
 	Attach(context.Context, partition.Request) (partition.Attachment, error)
 	Detach(partition.Attachment) error
 	Check(partition.Attachment, *os.File) error

@@ -4,23 +4,36 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"maps"
 	"net/netip"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/ib-cni/ib-cni/pkg/api"
+	"github.com/ib-cni/ib-cni/pkg/ib"
+	"github.com/ib-cni/ib-cni/pkg/ipoib"
 	"github.com/ib-cni/ib-cni/pkg/partition"
 )
 
 // A Report is the agent's state at one moment.
 type Report struct {
-	Version string `json:"version"`
+	Version    string      `json:"version"`
+	Time       time.Time   `json:"time"`
+	Privileges Privileges  `json:"privileges"`
+	Fabric     *SoftFabric `json:"softwareFabric,omitempty"`
 	// Ready says that the agent can serve ADD. If not, Problem says why.
 	Ready      bool                   `json:"ready"`
 	Problem    string                 `json:"problem,omitempty"`
 	Ports      []partition.PortStatus `json:"ports"`
 	Partitions []partition.Status     `json:"partitions"`
 	Pods       []PodStatus            `json:"pods"`
+}
+
+// A SoftFabric is what an agent uses in place of the machine's cards.
+type SoftFabric struct {
+	Dir   string    `json:"dir"`
+	GUIDs []ib.GUID `json:"guids"`
 }
 
 // PodStatus describes one attachment.
@@ -41,7 +54,8 @@ type PodStatus struct {
 func (a *Agent) Report() Report {
 	ports, problem := a.readiness()
 	report := Report{
-		Version: api.Release(), Ready: problem == nil, Problem: errorText(problem),
+		Version: api.Release(), Time: time.Now(), Privileges: OwnPrivileges(), Fabric: a.softFabric(),
+		Ready: problem == nil, Problem: errorText(problem),
 		Ports: append([]partition.PortStatus{}, ports...), Partitions: []partition.Status{}, Pods: []PodStatus{},
 	}
 	for _, site := range a.allSites() {
@@ -59,6 +73,71 @@ func (a *Agent) Report() Report {
 		return cmp.Or(cmp.Compare(podName(a.Key, a.Pod), podName(b.Key, b.Pod)), cmp.Compare(a.IfName, b.IfName))
 	})
 	return report
+}
+
+// ReportWhileOpen is Report for a caller that may race with Close.
+func (a *Agent) ReportWhileOpen() Report {
+	made := make(chan Report, 1)
+	a.background(func() { made <- a.Report() })
+	select {
+	case report := <-made:
+		return report
+	case <-a.ctx.Done():
+		return Report{Version: api.Release(), Time: time.Now(), Problem: "the agent is stopping"}
+	}
+}
+
+func (a *Agent) softFabric() *SoftFabric {
+	model, isSoft := a.config.Provider.(interface{ Fabric() (string, []ib.GUID) })
+	if !isSoft {
+		return nil
+	}
+	dir, guids := model.Fabric()
+	if absolute, err := filepath.Abs(dir); err == nil {
+		dir = absolute
+	}
+	return &SoftFabric{dir, guids}
+}
+
+// PortName returns a port's name, or its GUID while its card is away.
+func (r Report) PortName(guid ib.GUID) string {
+	if i := slices.IndexFunc(r.Ports, func(port partition.PortStatus) bool { return port.GUID == guid }); i >= 0 {
+		return r.Ports[i].Name
+	}
+	return guid.String()
+}
+
+// Name returns a partition's name for people, as mlx5_2:1/0x8010.
+func (r Report) Name(key partition.Key) string { return r.PortName(key.GUID) + "/" + key.PKey.String() }
+
+// Drops returns a partition's drops by reason, from the source filters and the instance.
+func Drops(p partition.Status) map[string]uint64 {
+	drops := make(map[string]uint64)
+	maps.Copy(drops, p.Filtered)
+	if p.Instance != nil {
+		maps.Copy(drops, p.Instance.Drops)
+	}
+	return drops
+}
+
+// A Flow is the traffic of one transport in one direction.
+type Flow struct {
+	Transport ipoib.Reach
+	Direction string
+	ipoib.Count
+}
+
+// Flows lists a partition's traffic, always in the same order. It is empty while
+// there is no instance.
+func Flows(p partition.Status) []Flow {
+	if p.Instance == nil {
+		return nil
+	}
+	t := p.Instance.Traffic
+	return []Flow{
+		{ipoib.ReachDatagram, "sent", t.DatagramsSent}, {ipoib.ReachDatagram, "received", t.DatagramsReceived},
+		{ipoib.ReachConnected, "sent", t.FramesSent}, {ipoib.ReachConnected, "received", t.FramesReceived},
+	}
 }
 
 func (a *Agent) podsOf(s *site) (pods []PodStatus) {
@@ -80,12 +159,16 @@ func (a *Agent) podsOf(s *site) (pods []PodStatus) {
 
 // FetchReport asks the agent of a run directory for its report.
 func FetchReport(runDir string) (report Report, err error) {
-	response, err := api.Client{Socket: filepath.Join(runDir, api.SocketName)}.Call(api.Request{Verb: api.Report}, nil)
+	response, err := clientOf(runDir).Call(api.Request{Verb: api.Report}, nil)
 	if err != nil {
 		return report, err
 	}
 	err = json.Unmarshal(response.Report, &report)
 	return report, err
+}
+
+func clientOf(runDir string) api.Client {
+	return api.Client{Socket: filepath.Join(runDir, api.SocketName)}
 }
 
 func errorText(err error) string {

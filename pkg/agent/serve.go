@@ -46,7 +46,7 @@ func (a *Agent) accept() {
 func (a *Agent) serve(conn *net.UnixConn, leaveGate func()) {
 	defer leaveGate()
 	defer conn.Close()
-	ctx, cancel := context.WithTimeout(a.ctx, api.WorkTimeout)
+	ctx, cancel := context.WithCancel(a.ctx)
 	defer cancel()
 	defer context.AfterFunc(a.ctx, func() { _ = conn.CloseRead() })()
 
@@ -62,7 +62,7 @@ func (a *Agent) serve(conn *net.UnixConn, leaveGate func()) {
 			_, _ = conn.Read(make([]byte, 1))
 			cancel()
 		})
-		added, err = a.handle(ctx, request, namespace, &response)
+		added, err = a.timed(ctx, request, namespace, &response)
 		// The descriptor would keep the pod's namespace alive.
 		namespace.Close()
 	}
@@ -113,6 +113,8 @@ func (a *Agent) handle(ctx context.Context, request *api.Request, namespace *os.
 		err = a.collect(ctx, request.Key.Network, request.Keep)
 	case verb == api.Report:
 		response.Report, err = json.Marshal(a.Report())
+	case request.Target != nil && (verb == api.Capture && namespace != nil || verb == api.Probe && request.Target.Peer.IsValid()):
+		response.Report, err = a.inspect(ctx, verb, request.Target, namespace)
 	default:
 		err = api.Errorf(api.CodeProtocol, "the request %.20q is unknown or incomplete: install the plugin and ib-agent from the same release", verb)
 	}

@@ -4,14 +4,12 @@ import (
 	"cmp"
 	"fmt"
 	"io"
-	"maps"
-	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
 	"unicode"
 
-	"github.com/ib-cni/ib-cni/pkg/partition"
+	"github.com/ib-cni/ib-cni/pkg/ipoib"
 )
 
 // A table is its heading and then its rows.
@@ -22,24 +20,32 @@ func newTable(heading ...string) *table { return &table{heading} }
 func (t *table) add(cells ...any) {
 	row := make([]string, len(cells))
 	for i, cell := range cells {
-		row[i] = cmp.Or(fmt.Sprint(cell), "-")
-		// Users' text must neither break a column nor steer the terminal.
-		if strings.ContainsFunc(row[i], func(r rune) bool { return !unicode.IsPrint(r) }) {
-			row[i] = strconv.Quote(row[i])
-		}
+		row[i] = Printable(cmp.Or(fmt.Sprint(cell), "-"))
 	}
 	*t = append(*t, row)
 }
 
+// Printable quotes text that would break a column or steer the terminal.
+func Printable(text string) string {
+	if strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) }) {
+		return strconv.Quote(text)
+	}
+	return text
+}
+
 // WriteTables prints the report for people. Tables without rows are left out.
-func (r Report) WriteTables(w io.Writer) error {
+// With an earlier report, counters have their rates beside them.
+func (r Report) WriteTables(w io.Writer, earlier *Report) error {
 	out := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	state := "ready"
 	if !r.Ready {
 		state = "not ready"
 	}
+	if r.Fabric != nil {
+		state += ", on the software fabric"
+	}
 	fmt.Fprintf(out, "ib-agent %s: %s\n", r.Version, state)
-	for _, t := range []*table{r.problems(), r.ports(), r.partitions(), r.pods(), r.neighbours(), r.traffic(), r.drops()} {
+	for _, t := range []*table{r.problems(), r.ports(), r.partitions(), r.groups(), r.pods(), r.neighbours(), r.traffic(earlier), r.drops(earlier)} {
 		if len(*t) == 1 {
 			continue
 		}
@@ -51,15 +57,6 @@ func (r Report) WriteTables(w io.Writer) error {
 	return out.Flush()
 }
 
-// name returns a partition's name for people, as mlx5_2:1/0x8010.
-func (r Report) name(key partition.Key) string {
-	port := key.GUID.String()
-	if i := slices.IndexFunc(r.Ports, func(port partition.PortStatus) bool { return port.GUID == key.GUID }); i >= 0 {
-		port = r.Ports[i].Name
-	}
-	return port + "/" + key.PKey.String()
-}
-
 func (r Report) problems() *table {
 	t := newTable("WHERE", "PROBLEM")
 	add := func(where, problems string) {
@@ -67,8 +64,9 @@ func (r Report) problems() *table {
 			t.add(where, strings.TrimSpace(problem))
 		}
 	}
+	add("agent", r.Problem)
 	for _, p := range r.Partitions {
-		add(r.name(p.Key), p.Problem)
+		add(r.Name(p.Key), p.Problem)
 	}
 	for _, pod := range r.Pods {
 		add(podName(pod.Key, pod.Pod), pod.Problem)
@@ -77,24 +75,52 @@ func (r Report) problems() *table {
 }
 
 func (r Report) ports() *table {
-	t := newTable("PORT", "GUID", "STATE", "GB/S", "MTU", "LID", "SM LID", "P_KEYS")
+	t := newTable("PORT", "GUID", "FIRMWARE", "STATE", "RATE", "MTU", "LID", "SM LID", "P_KEYS")
 	for _, p := range r.Ports {
-		t.add(p.Name, p.GUID, p.State, float64(p.Mbps)/1000, p.MTU, p.LID, p.SMLID, commaList(p.PKeys))
+		// LIDs are in decimal, as ibstat has them.
+		rate, lid, smLID := fmt.Sprint(float64(p.Mbps)/1000, " Gb/s"), fmt.Sprint(p.LID), fmt.Sprint(p.SMLID)
+		if p.RoCE {
+			lid, smLID = "RoCE", ""
+		}
+		if !p.Active {
+			rate, smLID = "", ""
+		}
+		t.add(p.Name, p.GUID, p.Firmware, p.State, rate, p.MTU, lid, smLID, commaList(p.PKeys))
 	}
 	return t
 }
 
 func (r Report) partitions() *table {
-	t := newTable("PARTITION", "MODE", "PODS", "MEMBER", "QPN", "MTU", "GROUPS", "JOINED BY", "CONNECTIONS")
+	t := newTable("PARTITION", "STATE", "MODE", "MEMBER", "PODS", "QPN", "Q_KEY", "MTU", "CONNECTIONS")
 	for _, p := range r.Partitions {
-		member := "full"
+		state, member := "up", "full"
+		if p.Problem != "" {
+			state = "down"
+		}
 		if p.Isolated {
 			member = "limited"
 		}
-		if in := p.Instance; in != nil && len(in.Groups) > 0 {
-			t.add(r.name(p.Key), p.Mode, p.Pods, member, in.Address.QPN, in.MTU, len(in.Groups), in.Groups[0].Via, in.Connections)
+		if in := p.Instance; in != nil {
+			t.add(r.Name(p.Key), state, p.Mode, member, p.Pods, in.Address.QPN, in.QKey, in.MTU, in.Connections)
 		} else {
-			t.add(r.name(p.Key), p.Mode, p.Pods, member, "", "", "", "", "")
+			t.add(r.Name(p.Key), state, p.Mode, member, p.Pods, "", "", "", "")
+		}
+	}
+	return t
+}
+
+func (r Report) groups() *table {
+	t := newTable("GROUP", "PARTITION", "MLID", "JOINED BY", "STATE")
+	for _, p := range r.Partitions {
+		if p.Instance == nil {
+			continue
+		}
+		for _, g := range p.Instance.Groups {
+			mlid := ""
+			if g.MLID != 0 {
+				mlid = fmt.Sprintf("%#x", uint16(g.MLID))
+			}
+			t.add(g.MGID, r.Name(p.Key), mlid, g.Via, cmp.Or(g.Error, "joined"))
 		}
 	}
 	return t
@@ -103,50 +129,23 @@ func (r Report) partitions() *table {
 func (r Report) pods() *table {
 	t := newTable("POD", "NETWORK", "INTERFACE", "PARTITION", "ATTACH", "MTU", "ADDRESSES")
 	for _, pod := range r.Pods {
-		t.add(podName(pod.Key, pod.Pod), pod.Network, pod.IfName, r.name(pod.Partition), pod.Attach, pod.MTU, commaList(pod.Addresses))
+		t.add(podName(pod.Key, pod.Pod), pod.Network, pod.IfName, r.Name(pod.Partition), pod.Attach, pod.MTU, commaList(pod.Addresses))
 	}
 	return t
 }
 
 func (r Report) neighbours() *table {
-	t := newTable("NEIGHBOUR", "PARTITION", "MODE", "GID", "QPN")
+	t := newTable("NEIGHBOUR", "PARTITION", "MODE", "PORT GUID", "QPN")
 	for _, p := range r.Partitions {
 		if p.Instance == nil {
 			continue
 		}
 		for _, n := range p.Instance.Neighbours {
-			t.add(n.Addr, r.name(p.Key), n.Mode, n.Address.GID, n.Address.QPN)
-		}
-	}
-	return t
-}
-
-func (r Report) traffic() *table {
-	t := newTable("TRAFFIC", "PARTITION", "SENT", "BYTES", "RECEIVED", "BYTES")
-	for _, p := range r.Partitions {
-		if p.Instance == nil {
-			continue
-		}
-		c := p.Instance.Traffic
-		t.add("datagrams", r.name(p.Key), c.DatagramsSent.Packets, c.DatagramsSent.Bytes, c.DatagramsReceived.Packets, c.DatagramsReceived.Bytes)
-		t.add("connected frames", r.name(p.Key), c.FramesSent.Packets, c.FramesSent.Bytes, c.FramesReceived.Packets, c.FramesReceived.Bytes)
-	}
-	return t
-}
-
-func (r Report) drops() *table {
-	t := newTable("DROP REASON", "PARTITION", "PACKETS")
-	for _, p := range r.Partitions {
-		add := func(counts map[string]uint64) {
-			for _, reason := range slices.Sorted(maps.Keys(counts)) {
-				if counts[reason] > 0 {
-					t.add(reason, r.name(p.Key), counts[reason])
-				}
+			if n.Mode == ipoib.ReachUnresolved {
+				t.add(n.Addr, r.Name(p.Key), n.Mode, "", "")
+			} else {
+				t.add(n.Addr, r.Name(p.Key), n.Mode, n.Address.GID.GUID(), n.Address.QPN)
 			}
-		}
-		add(p.Filtered)
-		if p.Instance != nil {
-			add(p.Instance.Drops)
 		}
 	}
 	return t

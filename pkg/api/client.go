@@ -40,14 +40,20 @@ func (c Client) Call(request Request, namespace *os.File) (*Response, error) {
 		return nil, err
 	}
 	defer conn.Close()
+	return c.exchange(conn, request, namespace, func() {})
+}
+
+// exchange calls sent between the request and the response.
+func (c Client) exchange(conn *net.UnixConn, request Request, file *os.File, sent func()) (*Response, error) {
 	if err := conn.SetDeadline(time.Now().Add(callTimeout)); err != nil {
 		return nil, err
 	}
 	request.Version = Version
 	// An agent that refuses a caller may answer and hang up before it is written to.
-	if err := writeRequest(conn, request, namespace); err != nil && !errors.Is(err, unix.EPIPE) {
+	if err := writeRequest(conn, request, file); err != nil && !errors.Is(err, unix.EPIPE) {
 		return nil, c.explain(err)
 	}
+	sent()
 	response, err := readResponse(conn)
 	if err != nil {
 		return nil, c.explain(err)

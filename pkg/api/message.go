@@ -94,6 +94,8 @@ type Request struct {
 	Routes    []Route   `json:"routes,omitempty"` // the delegate's
 
 	Keep []ID `json:"keep,omitempty"` // GC
+
+	Target *Target `json:"target,omitempty"` // CAPTURE and PROBE
 }
 
 // A Response is the one message that the agent sends back.

@@ -49,6 +49,9 @@ var DefaultSizes = Sizes{
 	},
 }
 
+// Bytes returns how much the buffers of a port's first worker pin.
+func (s Sizes) Bytes() int { return totalBytes(s.Pool) + totalBytes(s.Rings) }
+
 func totalBytes(classes []Class) (total int) {
 	for _, class := range classes {
 		total += class.Size * class.Count

@@ -80,7 +80,7 @@ func (m *Manager) Choose(selector Selector) (Key, error) {
 	if len(ports) == 0 {
 		return Key{}, cmp.Or(leftOut, hermon.ErrNoDevice)
 	}
-	ports, pkey, err := selector.narrow(ports)
+	ports, pkey, err := selector.Narrow(ports)
 	if err != nil {
 		return Key{}, errors.Join(err, leftOut)
 	}
@@ -103,8 +103,8 @@ func (m *Manager) Choose(selector Selector) (Key, error) {
 	return Key{}, errors.Join(append(faults, leftOut)...)
 }
 
-// narrow returns the ports that the selector allows, and its P_Key.
-func (s Selector) narrow(all []*hermon.Port) (ports []*hermon.Port, pkey ib.PKey, err error) {
+// Narrow returns the ports that the selector allows, and its P_Key.
+func (s Selector) Narrow(all []*hermon.Port) (ports []*hermon.Port, pkey ib.PKey, err error) {
 	for _, port := range all {
 		if s.Device == "" || s.Device == port.String() || s.Device == string(port.Device().Name()) {
 			ports = append(ports, port)

@@ -56,7 +56,7 @@ func TestMasterNamesPortAndPKey(t *testing.T) {
 		{Master: "ib1.8010", PKey: 0x8010}: "[soft1:1] 0x8010",
 		{PKey: 0x10}:                       "[soft0:1 soft1:1] 0x8010",
 	} {
-		if ports, pkey, err := selector.narrow(all); err != nil || fmt.Sprint(ports, pkey) != want {
+		if ports, pkey, err := selector.Narrow(all); err != nil || fmt.Sprint(ports, pkey) != want {
 			t.Errorf("%+v gives %v, %s, %v; want %s", selector, ports, pkey, err, want)
 		}
 	}
@@ -66,7 +66,7 @@ func TestMasterNamesPortAndPKey(t *testing.T) {
 		{Master: "ib0", Device: "soft1"}: "ib1",
 		{}:                               "pkey",
 	} {
-		if _, _, err := selector.narrow(all); !errors.Is(err, ErrInvalid) || !strings.Contains(err.Error(), mention) {
+		if _, _, err := selector.Narrow(all); !errors.Is(err, ErrInvalid) || !strings.Contains(err.Error(), mention) {
 			t.Errorf("%+v gives %v, which should mention %s", selector, err, mention)
 		}
 	}

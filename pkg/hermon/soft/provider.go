@@ -32,6 +32,9 @@ func New(dir string, guids ...ib.GUID) hermon.Provider {
 	return &provider{dir: dir, guids: guids}
 }
 
+// Fabric returns what New was given.
+func (p *provider) Fabric() (dir string, guids []ib.GUID) { return p.dir, p.guids }
+
 func deviceName(index int) hermon.DeviceName { return hermon.DeviceName(fmt.Sprint("soft", index)) }
 
 func (p *provider) isPresent(guid ib.GUID) bool {
