@@ -3,8 +3,10 @@ package partition
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -32,7 +34,7 @@ func (e *engines) acquire(port *hermon.Port) (*datapath.Engine, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.byPort[port] == nil {
-		journal := filepath.Join(e.config.RunDir, "groups", guidOf(port).String())
+		journal := e.journalDir(port)
 		if err := os.MkdirAll(journal, 0o700); err != nil {
 			return nil, err
 		}
@@ -56,6 +58,30 @@ func (e *engines) release(port *hermon.Port) error {
 	}
 	delete(e.byPort, port)
 	return shared.Close()
+}
+
+func (e *engines) journalDir(port *hermon.Port) string {
+	return filepath.Join(e.config.RunDir, "groups", guidOf(port).String())
+}
+
+// leaveStrayGroups ends a dead agent's memberships on the ports that have no
+// partition left, where no engine would start and find them in the journal.
+func (m *Manager) leaveStrayGroups() {
+	ports, release, _ := scan(m.config.Registry) // a card that is gone is in no group
+	defer release()
+	for _, port := range ports {
+		entries, _ := fs.Glob(os.DirFS(m.engines.journalDir(port)), "*/*") // the pattern is sound
+		if len(entries) == 0 || slices.ContainsFunc(m.all(), func(p *Partition) bool { return p.key.GUID == guidOf(port) }) {
+			continue
+		}
+		_, err := m.engines.acquire(port)
+		if err == nil {
+			err = m.engines.release(port)
+		}
+		if err != nil {
+			m.config.Log.WithError(err).Warn("Cannot leave the last agent's multicast groups")
+		}
+	}
 }
 
 // holdPort finds a partition's port, and holds its card for the caller.

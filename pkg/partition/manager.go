@@ -192,5 +192,6 @@ func (m *Manager) Prune() error {
 		}
 		faults = append(faults, err)
 	}
+	m.leaveStrayGroups()
 	return errors.Join(faults...)
 }

@@ -64,6 +64,17 @@ func TestIdleSuccessorCleansUp(t *testing.T) {
 	eventually(t, "nothing is left", func() bool { return len(n.states()) == 0 && len(n.journal.entries()) == 0 })
 }
 
+func TestShortLivedSuccessorCleansUp(t *testing.T) {
+	old, _, succeed := predecessor(t)
+	old.Abandon()
+	check(t, old.Close())
+	n := succeed()
+	check(t, n.Close())
+	if len(n.states()) != 0 || len(n.journal.entries()) != 0 {
+		t.Errorf("left %v, and %v in the journal", n.states(), n.journal.entries())
+	}
+}
+
 func TestAbandon(t *testing.T) {
 	old, broadcast, succeed := predecessor(t)
 	n := succeed()

@@ -191,9 +191,13 @@ func (s *Subnet) Abandon() {
 	s.stopGuards()
 }
 
-// Close leaves what is still joined. If the SA is silent it soon gives up, and
-// the journal passes the rest to the next process. No callback may call it.
+// Close leaves what is still joined, by this process or by a dead predecessor. If
+// the SA is silent it soon gives up, and the journal passes the rest to the next
+// process. No callback may call it.
 func (s *Subnet) Close() error {
+	if s.journal != nil && !s.abandoned.Load() && !s.shared.Load() {
+		s.adoptJournal()
+	}
 	s.mu.Lock()
 	if s.closed {
 		s.mu.Unlock()
