@@ -11,6 +11,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/ib-cni/ib-cni/pkg/api"
+	"github.com/ib-cni/ib-cni/pkg/ipam"
 	"github.com/ib-cni/ib-cni/pkg/partition"
 )
 
@@ -48,7 +49,9 @@ func (a *Agent) status(network *api.Network) error {
 		if err := site.plumbing.Health(); err != nil {
 			return api.Errorf(types.ErrLimitedConnectivity, "%v", err)
 		}
-		err = site.admit(network)
+		if err = site.admit(network); err == nil && len(network.Ranges) > 0 {
+			err = a.checkSupply(site, network)
+		}
 	} else if err == nil {
 		ports, _ := a.manager.Ports() // other cards' faults do not matter here
 		err = anyActive(slices.DeleteFunc(ports, func(port partition.PortStatus) bool { return port.GUID != key.GUID }))
@@ -58,6 +61,28 @@ func (a *Agent) status(network *api.Network) error {
 		return api.Errorf(types.ErrLimitedConnectivity, "%v", err)
 	case err != nil:
 		return api.Errorf(types.ErrPluginNotAvailable, "%v", err)
+	}
+	return nil
+}
+
+// checkSupply reports a network whose fixed ranges are all given to this node's pods.
+func (a *Agent) checkSupply(s *site, network *api.Network) error {
+	plan, err := a.planFor(a.ctx, s, network)
+	if err != nil {
+		return err
+	}
+	b := s.book
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.ctx.Err() != nil || len(b.foreign) > 0 { // only an ADD would find out
+		return nil
+	}
+	for _, own := range plan.stocks {
+		b.refill(own)
+		fits := func(spare *spare) bool { _, found := own.pool.Find(spare.addr); return found }
+		if !slices.ContainsFunc(b.stocks, func(s *stock) bool { return slices.ContainsFunc(s.spares, fits) }) {
+			return fmt.Errorf(`%w in %v: delete pods, or widen "ranges"`, ipam.ErrExhausted, ranges(own.pool.Blocks()))
+		}
 	}
 	return nil
 }
