@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"syscall"
 
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
@@ -78,6 +79,8 @@ func (d delegate) run(verb api.Verb) ([]byte, error) {
 	command := exec.Command(d.path)
 	command.Env = append(os.Environ(), "CNI_COMMAND="+string(verb))
 	command.Stdin, command.Stderr = bytes.NewReader(d.config), os.Stderr
+	// An orphan could take an address after the DEL that follows our death.
+	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	output, err := command.Output()
 	if err == nil {
 		return output, nil

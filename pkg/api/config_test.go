@@ -77,6 +77,7 @@ var refusals = map[string]string{
 	`"ranges":[],"ipam":{"subnet":"10.0.0.0/8"}`:        `"type" is missing`,
 	`"ranges":[],"ipam":{"type":"../sh"}`:               "CNI_PATH",
 	`"ranges":[],"ipam":{},"attach":"routed"`:           "pod range",
+	`"ranges":[],"ipam":{"type":"ib-cni"}`:              "no IPAM plugin",
 	`"subnet":"10.60.0.0/16"`:                           `did you mean "subnets"`,
 	`"P_Key":"0x1"`:                                     `did you mean "pkey"`,
 	`"mut":1500`:                                        `did you mean "mtu"`,

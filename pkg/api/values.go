@@ -81,6 +81,9 @@ func (c *Config) readIPAM(value json.RawMessage) error {
 	if plugin == "dhcp" {
 		return errors.New(`the dhcp plugin speaks Ethernet's DHCP, and IPoIB's (RFC 4390) has no hardware address to answer to: use "subnets" or another IPAM plugin`)
 	}
+	if plugin != "" && plugin == unquote(c.fields["type"]) { // it would call itself without end
+		return errors.New(`this is no IPAM plugin: for built-in IPAM, write "subnets" and "ranges" in place of "ipam"`)
+	}
 	c.Delegate = plugin
 	return nil
 }

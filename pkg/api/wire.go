@@ -3,11 +3,13 @@ package api
 import (
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
 
+	"github.com/containernetworking/cni/pkg/types"
 	"golang.org/x/sys/unix"
 )
 
@@ -21,7 +23,12 @@ const (
 
 // ReadRequest returns a client's request and the file sent with it, if any, which
 // the caller closes.
-func ReadRequest(conn *net.UnixConn) (*Request, *os.File, error) {
+func ReadRequest(conn *net.UnixConn) (_ *Request, _ *os.File, err error) {
+	defer func() {
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			err = Errorf(types.ErrTryAgainLater, "no whole request came in time")
+		}
+	}()
 	var header [headerLen]byte
 	control := make([]byte, unix.CmsgSpace(4))
 	n, controlLen, _, _, err := conn.ReadMsgUnix(header[:], control)
