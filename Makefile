@@ -11,17 +11,25 @@ LINTER := $(IB_CNI_CACHE)/golangci-lint-$(LINTER_VERSION)/golangci-lint
 KUBERNETES_VERSION := 1.34.3
 KUBERNETES := $(IB_CNI_CACHE)/kubernetes-$(KUBERNETES_VERSION)
 CRITEST := $(IB_CNI_CACHE)/critest-$(lastword $(shell grep cri-tools test/k8s/critest/go.mod))
+NFPM_VERSION := v2.48.0
+NFPM := $(IB_CNI_CACHE)/nfpm-$(NFPM_VERSION)/nfpm
+VERSION ?= $(shell scripts/version)
+STAMP = -X github.com/ib-cni/ib-cni/pkg/api.release=$(VERSION)
 IMAGE ?= ib-cni:latest
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 SYSTEM_PACKAGES = $(sort $(dir $(shell grep -rlE '^//go:build system' --include='*_test.go' ./cmd ./pkg ./test)))
 
 # The suites would starve each other, and apt takes one caller at a time.
 .NOTPARALLEL:
-.PHONY: build plugins lint test test-unit test-system test-verbs test-opensm test-k8s image manifests bench demo clean help
+.PHONY: build packages plugins lint test test-unit test-system test-verbs test-opensm test-k8s image manifests bench demo clean help
 
 build: setup-build ## Build bin/ib-cni, bin/ib-agent and bin/ib-fabric
-	CGO_ENABLED=0 go build -trimpath -ldflags='-s -w' -o bin/ ./cmd/ib-cni
-	CGO_ENABLED=1 go build -o bin/ ./cmd/ib-agent ./cmd/ib-fabric
+	CGO_ENABLED=0 go build -trimpath -ldflags='-s -w $(STAMP)' -o bin/ ./cmd/ib-cni
+	CGO_ENABLED=1 go build -ldflags='$(STAMP)' -o bin/ ./cmd/ib-agent ./cmd/ib-fabric
+
+packages: build $(NFPM) ## Build a .deb, an .rpm and the plugin for arm64 into dist
+	scripts/packages $(NFPM)
+	CGO_ENABLED=0 GOARCH=arm64 go build -trimpath -ldflags='-s -w $(STAMP)' -o dist/ib-cni-linux-arm64 ./cmd/ib-cni
 
 plugins: setup-build ## Build the reference plugins and cnitool into .cache/plugins
 	CGO_ENABLED=0 go build -ldflags='-s -w' -o .cache/plugins/ tool
@@ -35,7 +43,8 @@ test: test-unit test-system test-verbs test-opensm test-k8s ## Run every test
 test-unit: setup-unit ## Test the packages, without root
 	go test -race ./...
 
-test-system: setup-system build plugins ## Test the binaries in namespaces, on the software fabric
+test-system: setup-system build plugins packages ## Test the binaries in namespaces, on the software fabric
+	scripts/build-clone
 	go test -exec '$(SUDO)' -tags system -count=1 -p=1 -timeout=20m $(SYSTEM_PACKAGES)
 
 test-verbs: setup-verbs build plugins ## Test libibverbs on Soft-RoCE, in QEMU
@@ -62,7 +71,7 @@ demo: setup-demo build plugins ## Show two nodes with pods on the software fabri
 	@go run -exec '$(SUDO)' ./test/demo
 
 clean: ## Remove what was built in the checkout
-	rm -rf bin .cache
+	rm -rf bin dist .cache
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
@@ -74,6 +83,9 @@ setup-%:
 $(LINTER):
 	GOBIN=$(@D) GOTOOLCHAIN=$$(go env GOVERSION)+auto \
 		go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINTER_VERSION)
+
+$(NFPM):
+	GOBIN=$(@D) go install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
 
 $(KUBERNETES)/complete:
 	@command -v micromamba >/dev/null || { echo 'The Kubernetes programs come from conda-forge: install micromamba and put it on PATH' >&2; exit 1; }

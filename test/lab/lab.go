@@ -7,6 +7,7 @@
 package lab
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -34,6 +35,8 @@ type Config struct {
 	Capture string
 	// NoFabric leaves out the software fabric, so agents use the machine's cards.
 	NoFabric bool
+	// Programs is a directory to use in place of the checkout's bin.
+	Programs string
 }
 
 // A Lab owns a directory and all that runs in it. Labs do not disturb each other, and
@@ -44,6 +47,7 @@ type Lab struct {
 	Fabric *Fabric // nil with NoFabric
 
 	checkout string
+	programs string
 
 	mu        sync.Mutex
 	teardown  undo.Stack
@@ -62,6 +66,7 @@ func New(config Config) (_ *Lab, err error) {
 	if l.checkout, err = findCheckout(); err != nil {
 		return nil, err
 	}
+	l.programs = cmp.Or(config.Programs, filepath.Join(l.checkout, "bin"))
 	if l.Dir, err = os.MkdirTemp(scratchDir, "lab"); err != nil {
 		return nil, err
 	}
@@ -87,7 +92,7 @@ func (l *Lab) Close() error {
 }
 
 // Binary returns the path of one of the project's programs.
-func (l *Lab) Binary(name string) string { return filepath.Join(l.checkout, "bin", name) }
+func (l *Lab) Binary(name string) string { return filepath.Join(l.programs, name) }
 
 // PluginPath is CNI_PATH: the project's programs, then the reference plugins and cnitool.
 func (l *Lab) PluginPath() []string {
