@@ -21,19 +21,23 @@ var nodeLinkLocal = netip.MustParsePrefix("fe80::1/64")
 // openRoutedSide needs p.mu.
 func (p *Partition) openRoutedSide(attachments []Attachment) (err error) {
 	m := p.manager
-	m.mu.Lock()
-	other := m.routed
-	if other == nil {
-		m.routed = p
-	}
-	m.mu.Unlock()
-	if other != nil {
-		return fmt.Errorf("%w: this node already has a routed network, on partition %s: attach this one as bridged", ErrInvalid, other.key)
+	if err := m.enterHost(p); err != nil {
+		return err
 	}
 	if p.routed, err = p.openSide(m.host, filter.Routed, attachments); p.routed == nil {
 		m.leaveHost(p)
 	}
 	return err
+}
+
+func (m *Manager) enterHost(p *Partition) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.routed != nil && m.routed != p {
+		return fmt.Errorf("%w: this node already has a routed network, on partition %s: attach this one as bridged", ErrInvalid, m.routed.key)
+	}
+	m.routed = p
+	return nil
 }
 
 func (m *Manager) leaveHost(p *Partition) {

@@ -62,7 +62,7 @@ func (p *Partition) SetRouter(config Router) error {
 	wasRouted := p.routed != nil
 	err := p.setRouter(config)
 	failed := p.routed
-	if err == nil || wasRouted || failed == nil {
+	if err == nil || wasRouted {
 		p.mu.Unlock()
 		return err
 	}
@@ -71,6 +71,9 @@ func (p *Partition) SetRouter(config Router) error {
 	p.routed, p.router = nil, nil
 	p.mu.Unlock()
 	defer p.manager.leaveHost(p)
+	if failed == nil {
+		return err
+	}
 	return errors.Join(err, failed.watchers.Unwind(), failed.filter.Close())
 }
 
@@ -87,20 +90,25 @@ func (p *Partition) setRouter(config Router) error {
 			return err
 		}
 	}
-	if p.routed == nil {
-		if err := p.openRoutedSide(nil); err != nil {
-			return err
-		}
+	if err := p.manager.enterHost(p); err != nil {
+		return err
 	}
 	config.Addresses = slices.Clone(config.Addresses)
 	r := &router{Router: config}
 	if old != nil {
 		r.routes = old.routes
 	}
-	if err := errors.Join(p.isolate(), p.joinBridge(r)); err != nil {
+	// The node's link comes before the host's filters and goes after them: by it, the
+	// successor of a killed agent knows that they are there.
+	if err := p.joinBridge(r); err != nil {
 		return err
 	}
-	if err := p.addressNode(r); err != nil {
+	if p.routed == nil {
+		if err := p.openRoutedSide(nil); err != nil {
+			return err
+		}
+	}
+	if err := errors.Join(p.isolate(), p.addressNode(r)); err != nil {
 		return err
 	}
 	var hidden []netip.Prefix
@@ -194,11 +202,11 @@ func (p *Partition) addressNode(r *router) error {
 // have come to rely on it.
 func (p *Partition) removeRouter() error {
 	var faults []error
-	if port, err := p.bridge.LinkByName(nodeName); err == nil {
-		faults = append(faults, p.bridge.Remove(port.Attrs().Index))
-	}
 	if p.routed != nil {
 		faults = append(faults, p.routed.filter.Remove())
+	}
+	if port, err := p.bridge.LinkByName(nodeName); err == nil {
+		faults = append(faults, p.bridge.Remove(port.Attrs().Index))
 	}
 	return errors.Join(faults...)
 }
