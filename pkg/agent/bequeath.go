@@ -35,14 +35,14 @@ type succession interface {
 	Expect()
 	Prepare(context.Context, []partition.Legacy) error
 	Resume(partition.Key) error
-	Proceed() error
+	Proceed()
 	AwaitInstances()
 }
 
 // An office is what makes an agent the one that serves a run directory, beside its
 // listener.
 type office struct {
-	lock       *os.File
+	lock       runLock
 	successors *net.UnixListener
 
 	handing sync.Mutex // held through a handover
@@ -115,7 +115,7 @@ func (a *Agent) handOver(successor parley) (err error) {
 	if err := a.pauseOnRequest(successor); err != nil {
 		return err
 	}
-	fds, err := rawFDs(a.office.lock, a.listener, a.office.successors)
+	fds, err := rawFDs(a.listener, a.office.successors)
 	if err == nil {
 		err = successor.say(remark{Step: stepYours, fds: fds})
 	}
@@ -182,7 +182,7 @@ func (a *Agent) vacate() error {
 			faults = append(faults, listener.Close())
 		}
 	}
-	if a.office.lock != nil {
+	if a.office.lock.File != nil {
 		faults = append(faults, a.office.lock.Close())
 	}
 	for i, err := range faults {

@@ -24,7 +24,7 @@ func (n *fakeNode) Expect()                                           {}
 func (n *fakeNode) Abandon()                                          {}
 func (n *fakeNode) AwaitInstances()                                   {}
 func (n *fakeNode) Recover() error                                    { return nil }
-func (n *fakeNode) Proceed() error                                    { return nil }
+func (n *fakeNode) Proceed()                                          {}
 
 func (h *harness) upgrade() {
 	h.Helper()
@@ -33,6 +33,9 @@ func (h *harness) upgrade() {
 	h.agent, err = h.newAgent()
 	h.must(err)
 	<-old.Done()
+	old.office.handing.Lock()
+	defer old.office.handing.Unlock()
+	h.must(h.agent.office.lock.share()) // in one process, the old agent's Close has undone it
 	h.Cleanup(func() { h.must(old.Close()) })
 }
 

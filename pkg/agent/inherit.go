@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/sirupsen/logrus"
-	"golang.org/x/sys/unix"
 
 	"github.com/ib-cni/ib-cni/pkg/api"
 	"github.com/ib-cni/ib-cni/pkg/partition"
@@ -25,26 +24,37 @@ var errOutranked = errors.New("a newer agent serves the run directory")
 // claimRunDir makes this the run directory's only agent, or else returns the one
 // that is, which has been asked to hand over.
 func (a *Agent) claimRunDir() (predecessor *parley, err error) {
-	// An agent that was just killed holds the lock until the kernel has torn it down.
-	const patience, retryEvery = 30 * time.Second, 2 * time.Millisecond
-	for start := time.Now(); ; time.Sleep(retryEvery) {
-		if a.office.lock, err = lockRunDir(a.config.RunDir); err == nil {
-			return nil, a.listen()
-		} else if !errors.Is(err, unix.EWOULDBLOCK) {
+	if a.office.lock, err = openRunLock(a.config.RunDir); err != nil {
+		return nil, err
+	}
+	// An agent that was just killed still takes a call, and never answers it.
+	const retryEvery = 2 * time.Millisecond
+	var other parley
+	defer func() {
+		if predecessor == nil && other.UnixConn != nil {
+			other.Close()
+		}
+	}()
+	for start := time.Now(); time.Since(start) < greetingLimit; time.Sleep(retryEvery) {
+		if free, err := a.office.lock.takeIfFree(); err != nil {
 			return nil, err
+		} else if free {
+			return nil, a.listen()
 		}
-		other, greeting, err := greet(a.config.RunDir, greetingLimit)
-		if err == nil {
-			if err := a.request(other, greeting); err != nil {
-				other.Close()
-				return nil, err
+		if other.UnixConn == nil {
+			other, _ = dialAgent(a.config.RunDir) // it may be starting or stopping
+		} else if other.hasSpoken() {
+			if greeting, err := other.expect(stepGreeting, 0, transferTimeout); err == nil {
+				if err := a.request(other, greeting); err != nil {
+					return nil, err
+				}
+				return &other, nil
 			}
-			return &other, nil
-		}
-		if time.Since(start) >= patience {
-			return nil, fmt.Errorf("another ib-agent holds %s and does not answer (%s): stop it first, or choose another --run-dir", a.config.RunDir, err.Error())
+			other.Close()
+			other.UnixConn = nil
 		}
 	}
+	return nil, fmt.Errorf("another ib-agent holds %s and does not answer: stop it first, or choose another --run-dir", a.config.RunDir)
 }
 
 func (a *Agent) listen() (err error) {
@@ -94,8 +104,9 @@ func (a *Agent) takeOffice(predecessor *parley) error {
 		if err := a.takeOver(*predecessor); err != nil {
 			return fmt.Errorf("take over from the running agent: %w", err)
 		}
+		a.manager.Proceed()
 		// There is no way back, so a fault here must not leave the node without an agent.
-		if err := errors.Join(a.manager.Proceed(), a.tidy()); err != nil {
+		if err := a.tidy(); err != nil {
 			a.config.Log.WithError(err).Error("Cannot catch up after the handover")
 		}
 		a.gate.open()
@@ -181,18 +192,20 @@ func (a *Agent) swap(predecessor parley, key partition.Key) error {
 }
 
 func (a *Agent) succeed(predecessor parley) error {
+	if err := a.office.lock.share(); err != nil {
+		return err
+	}
 	if err := predecessor.say(remark{Step: stepDone}); err != nil {
 		return err
 	}
-	yours, err := predecessor.expect(stepYours, 3, transferTimeout)
+	yours, err := predecessor.expect(stepYours, 2, transferTimeout)
 	if err != nil {
 		return err
 	}
 	a.guest = false
-	a.office.lock = os.NewFile(uintptr(yours.fds[0]), a.config.RunDir)
 	var faults [2]error
-	a.listener, faults[0] = inheritListener(yours.fds[1])
-	a.office.successors, faults[1] = inheritListener(yours.fds[2])
+	a.listener, faults[0] = inheritListener(yours.fds[0])
+	a.office.successors, faults[1] = inheritListener(yours.fds[1])
 	return errors.Join(faults[:]...)
 }
 

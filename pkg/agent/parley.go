@@ -40,7 +40,7 @@ const (
 	stepPause    step = "pause"
 	stepPaused   step = "paused"
 	stepDone     step = "done"
-	stepYours    step = "yours" // with the lock and both listening sockets
+	stepYours    step = "yours" // with both listening sockets
 )
 
 // Unknown fields are ignored, so adding one needs no new version. A release that
@@ -106,6 +106,16 @@ func (p parley) say(r remark) error {
 		return fmt.Errorf("%w: %w", errInterrupted, err)
 	}
 	return nil
+}
+
+// hasSpoken reports whether there is a remark to hear, or a hang-up.
+func (p parley) hasSpoken() bool {
+	fds, err := rawFDs(p)
+	if err != nil {
+		return true
+	}
+	ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fds[0]), Events: unix.POLLIN}}, 0)
+	return ready > 0
 }
 
 // hear returns the next remark, whose descriptors are the caller's.

@@ -13,19 +13,6 @@ import (
 	"github.com/ib-cni/ib-cni/pkg/api"
 )
 
-// lockRunDir makes this the run directory's only agent until the file is closed.
-func lockRunDir(runDir string) (*os.File, error) {
-	dir, err := os.Open(runDir)
-	if err != nil {
-		return nil, err
-	}
-	if err = unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
-		return dir, nil
-	}
-	dir.Close()
-	return nil, fmt.Errorf("lock %s: %w", runDir, err)
-}
-
 func listen(runDir, name string) (*net.UnixListener, error) {
 	path := filepath.Join(runDir, name)
 	if len(path) > api.MaxSocketLen {

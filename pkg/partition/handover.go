@@ -221,30 +221,32 @@ func (m *Manager) Resume(key Key) error {
 func (m *Manager) Abandon() { m.engines.each((*subnet.Subnet).Abandon) }
 
 // Proceed ends the hold, and catches up with what happened during it.
-func (m *Manager) Proceed() error {
+func (m *Manager) Proceed() {
 	m.engines.share(false)
-	return m.each((*Partition).proceed)
+	for _, p := range m.all() {
+		p.proceed()
+	}
 }
 
-func (p *Partition) proceed() error {
+func (p *Partition) proceed() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !p.held {
-		return nil
+		return
 	}
 	p.held = false
 	<-p.turn
 	p.nudge()
-	var faults []error
 	for _, pod := range p.pods {
 		p.reviewSoon(pod)
-		faults = append(faults, p.watchClaims(pod))
 	}
-	return errors.Join(faults...)
 }
 
 // Recover takes back what a successor that failed had been given.
-func (m *Manager) Recover() error { return errors.Join(m.each((*Partition).recover), m.Proceed()) }
+func (m *Manager) Recover() error {
+	defer m.Proceed()
+	return m.each((*Partition).recover)
+}
 
 func (p *Partition) recover() error {
 	p.mu.Lock()

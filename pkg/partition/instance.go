@@ -77,7 +77,16 @@ func (p *Partition) tend(ctx context.Context) error {
 	if p.router != nil && p.router.stale {
 		return p.setRouter(p.router.Router)
 	}
-	return p.isolate()
+	if err := p.isolate(); err != nil {
+		return err
+	}
+	// Not when adopting: a predecessor may be listening still, until it is quite dead.
+	for _, pod := range p.pods {
+		if err := p.watchClaims(pod); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // isolate needs p.mu. With no instance, the last word on membership stands.

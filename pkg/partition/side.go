@@ -73,7 +73,6 @@ func (p *Partition) adoptPods(s *side, attachments []Attachment) error {
 			}
 			p.enrol(pod)
 			s.pods[attrs.Index], ports[attrs.Index] = pod, pod.permit()
-			faults = append(faults, p.watchClaims(pod))
 			p.reviewSoon(pod)
 		case strings.HasPrefix(attrs.Name, filter.PodPrefix):
 			faults = append(faults, s.Remove(attrs.Index))
