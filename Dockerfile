@@ -8,8 +8,10 @@ RUN apt-get update \
 WORKDIR /src
 COPY . .
 ENV GOTOOLCHAIN=auto
-RUN CGO_ENABLED=0 go build -trimpath -ldflags='-s -w' -o /out/ ./cmd/ib-cni \
- && CGO_ENABLED=1 go build -trimpath -ldflags='-s -w' -o /out/ ./cmd/ib-agent ./cmd/ib-fabric
+ARG VERSION
+RUN flags="-s -w -X github.com/ib-cni/ib-cni/pkg/api.release=$VERSION" \
+ && CGO_ENABLED=0 go build -trimpath -ldflags="$flags" -o /out/ ./cmd/ib-cni \
+ && CGO_ENABLED=1 go build -trimpath -ldflags="$flags" -o /out/ ./cmd/ib-agent ./cmd/ib-fabric
 
 FROM ${BASE}
 # libibverbs loads the driver of each card from ibverbs-providers.

@@ -64,7 +64,7 @@ func watch(command *cobra.Command, runDir string, interval time.Duration, asJSON
 		separator = clearScreen
 	}
 	var earlier *agent.Report
-	for ticks := time.Tick(interval); ; <-ticks {
+	for ; ; time.Sleep(interval) {
 		report, err := agent.FetchReport(runDir)
 		switch {
 		case err != nil && earlier == nil:
