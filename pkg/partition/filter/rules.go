@@ -74,8 +74,13 @@ func (f *Filter) addBridgeHooks() {
 	rule(drop(OtherProtocol))
 	f.hook("prerouting", nftables.ChainHookPrerouting)(fromPod, goTo("frame"))
 
+	rule = f.hook("forward", nftables.ChainHookForward)
+	// Every pod answers the instance's query at once. If each also got all the answers,
+	// which are meant for routers, a full node would stand still.
+	rule(ethernet(0, 6).is(0x33, 0x33, 0, 0, 0, 0x16), toPod, protocol.is(unix.IPPROTO_ICMPV6), icmpType.is(mldV2Report), discard)
+	rule(ethernet(0, 6).is(0x01, 0x00, 0x5e, 0, 0, 0x16), toPod, protocol.is(unix.IPPROTO_IGMP), discard)
 	// A pod that heard its own address announced would take it for a duplicate.
-	f.hook("forward", nftables.ChainHookForward)(ethernet(0, 2).is(0x33, 0x33), isIPv6, nextHeader.is(unix.IPPROTO_ICMPV6),
+	rule(ethernet(0, 2).is(0x33, 0x33), isIPv6, nextHeader.is(unix.IPPROTO_ICMPV6),
 		icmpType.is(ndAdvertisement), ndTarget.in(ipv6.owned, outPort), discard)
 
 	// The bridge is no host: its namespace's IP stack has no use for broadcasts.
