@@ -34,7 +34,12 @@ func (a *Agent) inspect(ctx context.Context, verb api.Verb, target *api.Target, 
 	}
 	if verb == api.Capture {
 		missed, err := capture(ctx, site.plumbing, file, target.SnapLen)
-		if err != nil {
+		switch {
+		case a.ctx.Err() != nil:
+			return nil, a.ctx.Err() // the caller must not take it for the end that it asked for
+		case errors.Is(err, os.ErrDeadlineExceeded):
+			return nil, errors.New("the capture's reader was slow, so the last packet is cut short")
+		case err != nil:
 			return nil, err
 		}
 		return json.Marshal(missed)
@@ -84,7 +89,9 @@ func Capture(ctx context.Context, runDir string, key partition.Key, snapLen int,
 	if err := <-copied; err != nil {
 		return 0, fmt.Errorf("write the capture: %w", err)
 	}
-	if err != nil {
+	if errors.Is(err, api.ErrAgentDown) {
+		return 0, errors.New("the capture has ended early, because the agent stopped or handed over: start it again")
+	} else if err != nil {
 		return 0, err
 	}
 	err = json.Unmarshal(response.Report, &missed)

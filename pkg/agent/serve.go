@@ -54,7 +54,7 @@ func (a *Agent) serve(conn *net.UnixConn, leaveGate func()) {
 	var added *attachment
 	request, namespace, err := readRequest(conn)
 	if err == nil {
-		if request.Verb == "CAPTURE" { // it changes nothing, and may last for ever
+		if request.Verb == api.Capture { // it changes nothing, and may last for ever
 			leaveGate()
 		}
 		a.running.Go(func() {
