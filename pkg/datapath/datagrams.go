@@ -25,6 +25,7 @@ type Datagrams struct {
 	// Stalled and Starved count sends given up for want of room, and of a buffer.
 	Stalled, Starved uint64
 
+	attached  attachments
 	resetting bool
 	// attr is what was last set. A query would not do: virtual functions answer with
 	// the physical port's P_Key index.

@@ -136,6 +136,11 @@ func (in *Instance) Release(addr netip.Addr) {
 	if h != nil && h.tenure != tenureLearned {
 		in.pinSolicitedNode(addr, -1)
 	}
+	if l := in.lanes[0]; addr.Is6() {
+		// The probe made us a sender to the group, which would keep its multicast LID for
+		// sendGroupIdle. A subnet has few, and short-lived pods would use them all up.
+		l.do(func() { l.forgetGroup(in.mgidOf(solicitedNode(addr))) })
+	}
 }
 
 // Forget gives up a pod's addresses, allowance and multicast groups.

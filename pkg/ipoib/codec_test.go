@@ -53,7 +53,7 @@ func TestNeighbourMACsAreDistinctAndRemote(t *testing.T) {
 		for pod := range 300 {
 			addr := netip.AddrFrom16([16]byte{0xfd, 6: byte(node >> 8), 7: byte(node), 14: byte(pod >> 8), 15: byte(pod)})
 			mac := neighbourMAC(addr)
-			if other, taken := seen[mac]; taken || !mac.IsRemote() || mac.isGroup() || RandomMAC().IsRemote() {
+			if other, taken := seen[mac]; taken || !IsRemote(mac) || mac.IsGroup() || IsRemote(RandomMAC()) {
 				t.Fatalf("%s has MAC %s, as has %s", addr, mac, other)
 			}
 			seen[mac] = addr

@@ -36,9 +36,9 @@ func (l *lane) aimAt(to *destination) datapath.Target {
 }
 
 func (l *lane) noteSent(head, body []byte) {
-	l.traffic.DatagramsSent.add(len(head) + len(body) - encapsulationLen)
+	l.traffic.DatagramsSent.Add(len(head) + len(body) - encapsulationLen)
 	if t := l.in.tap.Load(); t != nil {
-		t.add(l.link.address, l.sendingTo.address.GID, etherType(binary.BigEndian.Uint16(head)), head[encapsulationLen:], body)
+		capture(t, l.link.address, l.sendingTo.address.GID, etherType(binary.BigEndian.Uint16(head)), head[encapsulationLen:], body)
 	}
 }
 

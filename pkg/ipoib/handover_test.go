@@ -12,6 +12,8 @@ import (
 
 	"github.com/gopacket/gopacket/pcapgo"
 	"golang.org/x/sys/unix"
+
+	"github.com/ib-cni/ib-cni/pkg/datapath"
 )
 
 func TestHandoverLosesAndRepeatsNothing(t *testing.T) {
@@ -89,8 +91,8 @@ func TestCaptureThatIsNotReadHoldsNothingUp(t *testing.T) {
 	file, err := pcapgo.NewReader(stream)
 	must(t, err)
 	data := randomBytes(200_000)
-	for range 2 * maxCaptureBytes / len(data) {
-		a.uplinks[0].put(a.tcpFrame(b.ipv4, 1, data, 1900))
+	for range 2 * datapath.MaxCaptureBytes / len(data) {
+		a.uplinks[0].Put(a.tcpFrame(b.ipv4, 1, data, 1900))
 		b.expect("the frame", endsWith(data[len(data)-16:]))
 	}
 	eventually(t, "the capture has the frame", func() bool {

@@ -26,7 +26,7 @@ func startVictim(t testing.TB) *victim {
 	judge := func(parts [][]byte) {
 		p := packet{frame: slices.Concat(parts...)}
 		if p.offload.Decode(p.frame, datapath.EthernetLen) != nil || p.offload.Check(p.payload(), len(p.payload())) != nil ||
-			p.etherType() != typeARP && !isIP(p.etherType(), p.payload()) || !p.source().IsRemote() {
+			p.etherType() != typeARP && !isIP(p.etherType(), p.payload()) || !IsRemote(p.source()) {
 			v.unfit.Store(&p.frame)
 		}
 		if p.offload.NeedsChecksum {

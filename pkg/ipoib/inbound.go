@@ -202,9 +202,9 @@ func (c *inbound) receiveRecord(head []byte, rest [][]byte, length int) {
 		l.drop(dropMalformedFromFabric)
 		return
 	}
-	l.traffic.FramesReceived.add(length - payloadAt)
+	l.traffic.FramesReceived.Add(length - payloadAt)
 	if t := l.in.tap.Load(); t != nil {
-		t.add(c.key.from, l.link.address.GID, kind, ip, rest...)
+		capture(t, c.key.from, l.link.address.GID, kind, ip, rest...)
 	}
 	l.deliver(h, head[payloadAt-offload.JumboOptionLen:], rest, length-payloadAt, false)
 }

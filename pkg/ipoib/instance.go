@@ -30,7 +30,7 @@ type Instance struct {
 	addresses addressTable
 	listeners listenerTable
 	joins     joinTable
-	tap       atomic.Pointer[tap]
+	tap       datapath.TapPoint
 	awaited   sync.Map // by ProbePeer: a chan LinkAddr for each netip.Addr
 
 	ctx      context.Context
@@ -74,11 +74,11 @@ func Start(ctx context.Context, e *datapath.Engine, config Config) (_ *Instance,
 	}
 	view.address.QPN = in.lanes[0].datagrams.QP.Number()
 	in.link.Store(&view)
-	if err := in.attach(view.broadcast); err != nil {
+	if err := in.lanes[0].datagrams.Attach(view.broadcast); err != nil {
 		return nil, err
 	}
 	in.teardown.Push(func() error {
-		in.detach(in.link.Load().broadcast)
+		in.lanes[0].datagrams.Detach(in.link.Load().broadcast)
 		return nil
 	})
 
@@ -150,7 +150,7 @@ func (in *Instance) Notice(notice subnet.Notice) {
 	}
 	if pkey, isIPoIB := notice.MGID.IPoIBPartition(); isIPoIB && pkey.SamePartition(in.config.PKey) {
 		in.tellLanes(func(l *lane) { l.doubtGroup(notice.MGID) })
-		nudge(in.joins.changes)
+		datapath.Nudge(in.joins.changes)
 	}
 }
 

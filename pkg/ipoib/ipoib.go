@@ -42,14 +42,7 @@ const (
 type Uplink = datapath.Uplink
 
 // FrameLimits says which GSO packets a kernel takes from an uplink.
-type FrameLimits struct {
-	IPv4 int  `json:"ipv4"`
-	IPv6 int  `json:"ipv6"`
-	UDP  bool `json:"udp"`
-	// JumboOption is set if an IPv6 packet above 64 KiB needs that option. Kernels
-	// that do without it cannot segment a packet that has it.
-	JumboOption bool `json:"jumboOption"`
-}
+type FrameLimits = datapath.FrameLimits
 
 // Config describes an instance.
 type Config struct {

@@ -2,13 +2,12 @@ package ipoib
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 	"sync"
 	"time"
 
-	"github.com/ib-cni/ib-cni/pkg/hermon"
+	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/ib"
 	"github.com/ib-cni/ib-cni/pkg/subnet"
 )
@@ -40,20 +39,11 @@ type joinTable struct {
 	lastWarning time.Time
 	changes     chan struct{}      // some group was created or deleted
 	promiscuous context.CancelFunc // nil unless it is on
-
-	attaching sync.Mutex
-	attached  map[attachment]int
-}
-
-type attachment struct {
-	mgid ib.GID
-	mlid ib.LID
 }
 
 func (t *joinTable) init() {
 	t.joins = make(map[joinKey]*join)
 	t.changes = make(chan struct{}, 1)
-	t.attached = make(map[attachment]int)
 }
 
 func (in *Instance) mgidOf(group netip.Addr) ib.GID {
@@ -131,57 +121,14 @@ func (in *Instance) keepJoined(ctx context.Context, key joinKey, j *join) {
 
 // receiveGroup holds a membership, and follows its MLID, until ctx ends or it fails.
 func (in *Instance) receiveGroup(ctx context.Context, key joinKey, j *join) error {
-	changed := make(chan struct{}, 1)
-	membership, err := in.engine.Subnet.Join(ctx, in.link.Load().broadcast, key.mgid, key.role, func() { nudge(changed) })
-	if err != nil {
-		return err
-	}
-	defer membership.Leave()
-	var attached subnet.Group
-	defer func() { in.detach(attached) }()
-	for {
-		group, _ := membership.Group()
-		if err := in.attach(group); err != nil {
-			return err
-		}
-		in.detach(attached)
-		attached = group
+	return datapath.HoldGroup(ctx, in.lanes[0].datagrams, func(changed func()) (*subnet.Membership, error) {
+		return in.engine.Subnet.Join(ctx, in.link.Load().broadcast, key.mgid, key.role, changed)
+	}, func(membership *subnet.Membership) {
 		in.joins.mu.Lock()
+		defer in.joins.mu.Unlock()
 		j.membership = membership
 		in.noteOutcome(key, j, nil)
-		in.joins.mu.Unlock()
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-changed:
-		}
-	}
-}
-
-func (in *Instance) attach(group subnet.Group) error {
-	t, key := &in.joins, attachment{group.MGID, group.MLID}
-	t.attaching.Lock()
-	defer t.attaching.Unlock()
-	if err := in.lanes[0].datagrams.QP.Attach(key.mgid, key.mlid); err != nil {
-		return err
-	}
-	t.attached[key]++
-	return nil
-}
-
-// detach undoes attach, and ignores a group that was not attached.
-func (in *Instance) detach(group subnet.Group) {
-	t, key := &in.joins, attachment{group.MGID, group.MLID}
-	t.attaching.Lock()
-	defer t.attaching.Unlock()
-	if t.attached[key] > 1 {
-		t.attached[key]--
-		return
-	}
-	delete(t.attached, key)
-	if err := in.lanes[0].datagrams.QP.Detach(key.mgid, key.mlid); err != nil && !errors.Is(err, hermon.ErrInvalid) {
-		in.log.WithError(err).Debug("cannot detach")
-	}
+	})
 }
 
 // AwaitGroups returns once other hosts can find a pod's IPv6 addresses.
@@ -220,11 +167,4 @@ func (in *Instance) awaitJoined(ctx context.Context, groups ...netip.Addr) error
 		}
 	}
 	return nil
-}
-
-func nudge(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }

@@ -3,16 +3,16 @@ package ipoib
 import (
 	"crypto/rand"
 	"encoding/binary"
-	"fmt"
-	"net"
 	"net/netip"
+
+	"github.com/ib-cni/ib-cni/pkg/ether"
 )
 
 // A MAC is an Ethernet address on the bridge. None ever crosses the fabric.
-type MAC [6]byte
+type MAC = ether.MAC
 
 var (
-	broadcastMAC = MAC{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}
+	broadcastMAC = ether.Broadcast
 	// agentMAC and agentIPv6 are the sender of what the instance itself says to pods.
 	agentMAC  = MAC{0x02, 0x1a, 0, 0, 0, 1}
 	agentIPv6 = netip.MustParseAddr("fe80::1a:ff:fe00:1")
@@ -53,26 +53,9 @@ func multicastMAC(group netip.Addr) MAC {
 
 // IsRemote reports whether m has the form that stands for a remote neighbour, so
 // that no pod may have it.
-func (m MAC) IsRemote() bool { return m[0] == 0x06 || m[0] == 0x02 && m[1] == 0x1b || m == agentMAC }
+func IsRemote(m MAC) bool { return m[0] == 0x06 || m[0] == 0x02 && m[1] == 0x1b || m == agentMAC }
 
-func (m MAC) isGroup() bool { return m[0]&1 != 0 }
-
-// ipv4 undoes neighbourMAC, which only IPv4 allows.
-func (m MAC) ipv4() (netip.Addr, bool) {
+// ipv4Of undoes neighbourMAC, which only IPv4 allows.
+func ipv4Of(m MAC) (netip.Addr, bool) {
 	return netip.AddrFrom4([4]byte(m[2:])), m[0] == 0x02 && m[1] == 0x1b
-}
-
-func (m MAC) String() string { return net.HardwareAddr(m[:]).String() }
-
-// MarshalText implements [encoding.TextMarshaler].
-func (m MAC) MarshalText() ([]byte, error) { return []byte(m.String()), nil }
-
-// UnmarshalText implements [encoding.TextUnmarshaler].
-func (m *MAC) UnmarshalText(text []byte) error {
-	parsed, err := net.ParseMAC(string(text))
-	if err != nil || len(parsed) != len(m) {
-		return fmt.Errorf("%q is not an Ethernet address such as 0a:00:00:00:00:01", text)
-	}
-	*m = MAC(parsed)
-	return nil
 }

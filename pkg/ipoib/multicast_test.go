@@ -25,7 +25,7 @@ func (n *node) report(pod MAC, group netip.Addr, record byte) {
 	}
 	frame := n.ipFrame(offload.Header{}, serialize(n.t, ip, gopacket.Payload(message)))
 	copy(frame[sourceAt:], pod[:])
-	n.uplinks[0].put(frame)
+	n.uplinks[0].Put(frame)
 }
 
 func joinState(t *testing.T, fabric *fabrictest.Fabric, n *node, group netip.Addr) ib.JoinState {

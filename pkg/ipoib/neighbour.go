@@ -26,7 +26,7 @@ func (l *lane) discoverNeighbour(p *packet) *neighbour {
 	if p.etherType() != typeARP {
 		source, destination = ipAddresses(p.payload())
 	}
-	addr, known := p.destination().ipv4()
+	addr, known := ipv4Of(p.destination())
 	if !known {
 		addr, known = l.in.addresses.nextHop(p.destination(), destination)
 	}

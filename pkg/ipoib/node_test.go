@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ib-cni/ib-cni/pkg/datapath"
+	"github.com/ib-cni/ib-cni/pkg/datapath/datapathtest"
 	"github.com/ib-cni/ib-cni/pkg/fabric/fabrictest"
 	"github.com/ib-cni/ib-cni/pkg/ib"
 	"github.com/ib-cni/ib-cni/pkg/offload"
@@ -33,64 +34,9 @@ const (
 	patience               = 20 * time.Second
 )
 
-// testSizes stay under the 8 MiB that a user may lock, and run short easily.
-var testSizes = datapath.Sizes{
-	Pool:  []datapath.Class{{Size: datapath.SmallBuffer, Count: 32}, {Size: MaxFrame + 64, Count: 4}},
-	Rings: []datapath.Class{{Size: datapath.MessageSize, Count: 16}, {Size: 4096 + 64, Count: 512}},
-}
+var testSizes = datapathtest.Sizes
 
 var fullLimits = FrameLimits{IPv4: MaxFrame, IPv6: MaxFrame, UDP: true}
-
-var oneRing = binary.NativeEndian.AppendUint64(nil, 1)
-
-type memoryUplink struct {
-	bell    int
-	written func(parts [][]byte)
-
-	mu      sync.Mutex
-	waiting [][]byte
-	next    int
-}
-
-func (u *memoryUplink) put(frames ...[]byte) {
-	u.mu.Lock()
-	u.waiting = append(u.waiting, frames...)
-	u.mu.Unlock()
-	_, _ = unix.Write(u.bell, oneRing)
-}
-
-func (u *memoryUplink) Peek(lengths []int) int {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	n := min(len(lengths), len(u.waiting)-u.next)
-	for i := range n {
-		lengths[i] = len(u.waiting[u.next+i])
-	}
-	return n
-}
-
-func (u *memoryUplink) Read(frames [][]byte) error {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	for _, frame := range frames {
-		copy(frame, u.waiting[u.next])
-		u.next++
-	}
-	if u.next == len(u.waiting) {
-		u.waiting, u.next = u.waiting[:0], 0
-	}
-	return nil
-}
-
-func (u *memoryUplink) Write(frames [][][]byte) int {
-	for _, parts := range frames {
-		u.written(parts)
-	}
-	return 0
-}
-
-func (u *memoryUplink) FDs() []int        { return []int{u.bell} }
-func (u *memoryUplink) Overflows() uint64 { return 0 }
 
 // A node is an instance with one pod, whose addresses end in the node's number.
 type node struct {
@@ -100,7 +46,7 @@ type node struct {
 	mac     MAC
 	ipv4    netip.Addr
 	ipv6    netip.Addr
-	uplinks []*memoryUplink
+	uplinks []*datapathtest.Uplink
 	frames  chan []byte
 	stop    func()
 }
@@ -144,10 +90,7 @@ func startNode(t testing.TB, fabric *fabrictest.Fabric, number byte, options nod
 		config.Uplinks, config.Inheritance = old.config.Uplinks, new(old.Bequeath())
 	}
 	for range len(engine.Workers) - len(n.uplinks) {
-		bell, err := unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
-		must(t, err)
-		t.Cleanup(func() { unix.Close(bell) })
-		u := &memoryUplink{bell: bell, written: options.written}
+		u := datapathtest.NewUplink(t, options.written)
 		n.uplinks, config.Uplinks = append(n.uplinks, u), append(config.Uplinks, u)
 	}
 	n.Instance, err = Start(t.Context(), engine, config)
@@ -221,7 +164,7 @@ func (n *node) ipFrame(h offload.Header, ip []byte) []byte {
 	return n.frame(to, h, ipType(ip), ip)
 }
 
-func (n *node) send(ip []byte) { n.uplinks[0].put(n.ipFrame(offload.Header{}, ip)) }
+func (n *node) send(ip []byte) { n.uplinks[0].Put(n.ipFrame(offload.Header{}, ip)) }
 
 func serialize(t testing.TB, stack ...gopacket.SerializableLayer) []byte {
 	buffer := gopacket.NewSerializeBuffer()

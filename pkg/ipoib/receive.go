@@ -57,13 +57,13 @@ func (l *lane) Receive(completion *hermon.Completion, buffer *datapath.Buffer) {
 		return
 	}
 	kind, payload := etherType(binary.BigEndian.Uint16(datagram[ib.GRHLen:])), datagram[datagramPayloadAt:]
-	l.traffic.DatagramsReceived.add(len(payload))
+	l.traffic.DatagramsReceived.Add(len(payload))
 	if t := l.in.tap.Load(); t != nil {
 		to := l.link.address.GID
 		if from.toGroup {
 			to = ib.DestinationGID(datagram)
 		}
-		t.add(from.address, to, kind, payload)
+		capture(t, from.address, to, kind, payload)
 	}
 	switch {
 	case isIP(kind, payload) && !isND(payload):

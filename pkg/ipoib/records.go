@@ -86,9 +86,9 @@ func (c *connection) post(p *packet, patience time.Duration) bool {
 		}
 		return false
 	}
-	c.lane.traffic.FramesSent.add(len(p.payload()))
+	c.lane.traffic.FramesSent.Add(len(p.payload()))
 	if t := c.lane.in.tap.Load(); t != nil {
-		t.add(c.lane.link.address, c.peer.address.GID, p.etherType(), p.payload())
+		capture(t, c.lane.link.address, c.peer.address.GID, p.etherType(), p.payload())
 	}
 	clear(record[recordLengthAt:etherTypeAt])
 	binary.BigEndian.PutUint32(record[recordLengthAt:], uint32(len(record)))

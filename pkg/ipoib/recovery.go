@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/hermon"
 	"github.com/ib-cni/ib-cni/pkg/ib"
 	"github.com/ib-cni/ib-cni/pkg/subnet"
@@ -43,7 +44,7 @@ func (in *Instance) observeLink() (link, error) {
 
 // Review has the supervisor compare the instance with the port once more. Every
 // kind of event ends up here, so none needs a recovery of its own.
-func (in *Instance) Review() { nudge(in.reviews) }
+func (in *Instance) Review() { datapath.Nudge(in.reviews) }
 
 // reviewPause keeps a queue pair that fails again and again from taking a core.
 const reviewPause = 10 * time.Millisecond
@@ -101,10 +102,10 @@ func (in *Instance) mend() error {
 		}
 	}
 	if old := in.link.Load(); view != *old {
-		if err := in.attach(view.broadcast); err != nil {
+		if err := in.lanes[0].datagrams.Attach(view.broadcast); err != nil {
 			return err
 		}
-		in.detach(old.broadcast)
+		in.lanes[0].datagrams.Detach(old.broadcast)
 		in.link.Store(&view)
 		in.tellLanes(func(l *lane) { l.setLink(&view) })
 	}

@@ -16,7 +16,7 @@ import (
 )
 
 func (n *node) sendARP(to MAC, operation uint16, sender, target netip.Addr) {
-	n.uplinks[0].put(n.frame(to, offload.Header{}, typeARP, serialize(n.t, &layers.ARP{
+	n.uplinks[0].Put(n.frame(to, offload.Header{}, typeARP, serialize(n.t, &layers.ARP{
 		AddrType: layers.LinkTypeEthernet, Protocol: layers.EthernetTypeIPv4, Operation: operation,
 		SourceHwAddress: n.mac[:], SourceProtAddress: sender.AsSlice(), DstHwAddress: make([]byte, 6), DstProtAddress: target.AsSlice(),
 	})))
@@ -101,7 +101,7 @@ func TestGatewayIsFoundFromItsMAC(t *testing.T) {
 	b.SetRouter(b.mac)
 	must(t, b.AwaitGroups(t.Context(), b.mac))
 	a.ExpectNextHops(gateway)
-	a.uplinks[0].put(a.frame(neighbourMAC(gateway), offload.Header{}, typeIPv6, udpPacket(t, a.ipv6, beyond, 7, token)))
+	a.uplinks[0].Put(a.frame(neighbourMAC(gateway), offload.Header{}, typeIPv6, udpPacket(t, a.ipv6, beyond, 7, token)))
 	b.expect("datagram", endsWith(token))
 }
 

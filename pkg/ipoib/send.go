@@ -24,7 +24,7 @@ func (l *lane) Transmit(frame []byte, buffer *datapath.Buffer) {
 	case isND(payload):
 		l.translateNDOut(p)
 	default:
-		if p.destination().isGroup() {
+		if p.destination().IsGroup() {
 			l.snoop(p)
 		}
 		l.route(p)
@@ -36,7 +36,7 @@ func (l *lane) Lost(frames int) { l.drops[dropNoBuffer] += uint64(frames) }
 
 // route finds a packet's next hop by its destination MAC.
 func (l *lane) route(p *packet) {
-	if p.destination().isGroup() {
+	if p.destination().IsGroup() {
 		l.sendMulticast(p)
 		return
 	}

@@ -121,12 +121,18 @@ func (l *lane) sweepGroups() (expiring int) {
 			continue
 		}
 		if idle := l.worker.Now() - g.lastUsed; idle > sendGroupIdle || g.absent && idle > absentGroupIdle {
-			l.retire(&g.destination)
-			delete(l.groups, mgid)
+			l.forgetGroup(mgid)
 		}
 		expiring++
 	}
 	return expiring
+}
+
+func (l *lane) forgetGroup(mgid ib.GID) {
+	if g := l.groups[mgid]; g != nil {
+		l.retire(&g.destination)
+		delete(l.groups, mgid)
+	}
 }
 
 func (l *lane) doubtAbsentGroup(mgid ib.GID) {

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/ib"
 	"github.com/ib-cni/ib-cni/pkg/subnet"
 )
@@ -64,17 +65,7 @@ type Traffic struct {
 }
 
 // A Count is a number of packets, and their bytes from the IP header on.
-type Count struct {
-	Packets uint64 `json:"packets"`
-	Bytes   uint64 `json:"bytes"`
-}
-
-func (c *Count) add(bytes int) { c.merge(Count{1, uint64(bytes)}) }
-
-func (c *Count) merge(other Count) {
-	c.Packets += other.Packets
-	c.Bytes += other.Bytes
-}
+type Count = datapath.Count
 
 // Status gathers the instance's state from its workers.
 func (in *Instance) Status() Status {
@@ -85,10 +76,10 @@ func (in *Instance) Status() Status {
 	}
 	neighbours := make(map[netip.Addr]NeighbourStatus)
 	in.callLanes(func(l *lane) {
-		s.Traffic.DatagramsSent.merge(l.traffic.DatagramsSent)
-		s.Traffic.DatagramsReceived.merge(l.traffic.DatagramsReceived)
-		s.Traffic.FramesSent.merge(l.traffic.FramesSent)
-		s.Traffic.FramesReceived.merge(l.traffic.FramesReceived)
+		s.Traffic.DatagramsSent.Merge(l.traffic.DatagramsSent)
+		s.Traffic.DatagramsReceived.Merge(l.traffic.DatagramsReceived)
+		s.Traffic.FramesSent.Merge(l.traffic.FramesSent)
+		s.Traffic.FramesReceived.Merge(l.traffic.FramesReceived)
 		s.Connections += int(l.connections.Load())
 		drops := l.drops
 		drops[dropUplinkOverflow] += l.uplink.Overflows()

@@ -56,7 +56,7 @@ func TestLargeFramesArriveIntact(t *testing.T) {
 					a.connectTo(b)
 				}
 				data := randomBytes(size)
-				a.uplinks[0].put(a.tcpFrame(b.addr(version), 1, data, 1900))
+				a.uplinks[0].Put(a.tcpFrame(b.addr(version), 1, data, 1900))
 				stream, largest := b.receiveStream(size)
 				if !bytes.Equal(stream, data) {
 					t.Error("the data has changed")
@@ -79,7 +79,7 @@ func TestBurstLosesNothingWhenBuffersRunOut(t *testing.T) {
 	const frames, size = 24, 200_000
 	data := randomBytes(frames * size)
 	for at := 0; at < len(data); at += size {
-		a.uplinks[0].put(a.tcpFrame(b.ipv4, uint32(at), data[at:at+size], 1900))
+		a.uplinks[0].Put(a.tcpFrame(b.ipv4, uint32(at), data[at:at+size], 1900))
 	}
 	if stream, _ := b.receiveStream(len(data)); !bytes.Equal(stream, data) {
 		t.Error("the data has changed")
@@ -95,7 +95,7 @@ func TestFlowsStayInOrderWhileTheyChangeOver(t *testing.T) {
 		for lane, u := range a.uplinks {
 			for range 50 {
 				payload := binary.BigEndian.AppendUint32([]byte{byte(lane)}, sent[lane])
-				u.put(a.ipFrame(offload.Header{}, udpPacket(t, a.ipv4, b.ipv4, layers.UDPPort(9000+lane), payload)))
+				u.Put(a.ipFrame(offload.Header{}, udpPacket(t, a.ipv4, b.ipv4, layers.UDPPort(9000+lane), payload)))
 				sent[lane]++
 			}
 		}
@@ -145,7 +145,7 @@ func TestOversizePackets(t *testing.T) {
 		}
 	})
 	t.Run("earn an ICMP error with DF", func(t *testing.T) {
-		a.uplinks[0].put(a.tcpFrame(b.ipv4, 1, payload, 4000))
+		a.uplinks[0].Put(a.tcpFrame(b.ipv4, 1, payload, 4000))
 		icmp := decode(a.expect("ICMP", hasLayer(layers.LayerTypeICMPv4))).Layer(layers.LayerTypeICMPv4).(*layers.ICMPv4)
 		if icmp.TypeCode != layers.CreateICMPv4TypeCode(3, 4) || icmp.Seq != 2044 {
 			t.Errorf("got %v with MTU %d", icmp.TypeCode, icmp.Seq)
@@ -166,9 +166,9 @@ func TestOversizePackets(t *testing.T) {
 func TestPodsCannotSpeakOtherProtocols(t *testing.T) {
 	_, a, b := startPair(t, nodeOptions{}, nodeOptions{})
 	request := handshake{step: stepRequest, id: 1, from: a.link.Load().address}.marshal()
-	a.uplinks[0].put(a.frame(neighbourMAC(b.ipv4), offload.Header{}, typeHandshake, request))
+	a.uplinks[0].Put(a.frame(neighbourMAC(b.ipv4), offload.Header{}, typeHandshake, request))
 	a.awaitDrops(dropNotIP, 1)
-	a.uplinks[0].put(a.frame(neighbourMAC(b.ipv4), offload.Header{}, typeIPv4, request), []byte{1, 2, 3})
+	a.uplinks[0].Put(a.frame(neighbourMAC(b.ipv4), offload.Header{}, typeIPv4, request), []byte{1, 2, 3})
 	a.awaitDrops(dropMalformedFromPod, 2)
 	if connections := b.Status().Connections; connections != 0 {
 		t.Errorf("the peer has %d connections", connections)
@@ -195,7 +195,7 @@ func TestNoAllocationPerPacket(t *testing.T) {
 				runtime.ReadMemStats(&before)
 				for range rounds {
 					was, start := arrived.Load(), time.Now()
-					a.uplinks[0].put(bulk, marker)
+					a.uplinks[0].Put(bulk, marker)
 					for arrived.Load() == was {
 						if time.Sleep(10 * time.Microsecond); time.Since(start) > patience {
 							t.Fatal("a packet was lost")

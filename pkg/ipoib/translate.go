@@ -104,7 +104,7 @@ func (l *lane) translateARPIn(payload []byte, from origin) {
 	mac := neighbourMAC(m.sender)
 	m.senderHardware = mac[:]
 	translated := ethernetARP.marshal(m)
-	if m.operation == arpReply && !pod.isGroup() {
+	if m.operation == arpReply && !pod.IsGroup() {
 		copy(ethernetARP.targetHardware(translated), pod[:])
 	}
 	l.outbox.Add(offload.Header{}, ethernetHeader(pod, mac, typeARP), translated, nil)
@@ -124,7 +124,7 @@ func (l *lane) translateNDIn(ip []byte, from origin) {
 	if !concerned {
 		return
 	}
-	if pod.isGroup() && m.destination.IsMulticast() {
+	if pod.IsGroup() && m.destination.IsMulticast() {
 		pod = multicastMAC(m.destination)
 	}
 	if m.hardware != nil {

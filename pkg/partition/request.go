@@ -56,7 +56,7 @@ func (r Request) validate() error {
 }
 
 func checkMAC(mac ipoib.MAC) error {
-	if mac[0]&1 != 0 || mac.IsRemote() {
+	if mac[0]&1 != 0 || ipoib.IsRemote(mac) {
 		return fmt.Errorf("%w: MAC %s is multicast, or of the kind that stands for hosts on the fabric: choose another", ErrInvalid, net.HardwareAddr(mac[:]))
 	}
 	return nil
