@@ -45,7 +45,7 @@ func (s *Subnet) acquire(c claim) (grant, error) {
 	if s.sa == nil {
 		return grant{group: directGroup(s.port.Info(), c.want.PKey, c.want.MGID), via: ViaDirect}, nil
 	}
-	iface, shared, _ := s.host.lookup(c.want.PKey, c.since) // a join harms nobody, so the last view will do
+	iface, shared, _ := s.sharer(c.group, c.since) // a join harms nobody, so the last view will do
 	if shared && c.role == RoleListener {
 		return grant{}, fmt.Errorf("%w: %s is in partition %s too, and the kernel deletes memberships that it does not count", ErrUnsafe, iface.Name, c.want.PKey)
 	}

@@ -69,7 +69,7 @@ func (s *Subnet) releaseStates(g *group, keep ib.JoinState) error {
 		if leaving&state == 0 {
 			continue
 		}
-		switch err := s.unset(s.ctx, g.mgid, state, func() error { return s.mayDelete(g.pkey) }); {
+		switch err := s.unset(s.ctx, g.mgid, state, func() error { return s.mayDelete(g) }); {
 		case errors.Is(err, errShared):
 			// What the kernel does not take waits for its interface to go.
 			if s.leaveThroughKernel(g, surplus) && keep != 0 {
@@ -86,8 +86,8 @@ func (s *Subnet) releaseStates(g *group, keep ib.JoinState) error {
 
 // mayDelete looks at the host afresh: the SA does not count users, so a Delete
 // would end the host's membership along with ours.
-func (s *Subnet) mayDelete(pkey ib.PKey) error {
-	_, shared, err := s.host.lookup(pkey, time.Now())
+func (s *Subnet) mayDelete(g *group) error {
+	_, shared, err := s.sharer(g, time.Now())
 	if shared {
 		return errShared
 	}
