@@ -5,6 +5,7 @@ package cni
 import (
 	"bufio"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -54,18 +55,20 @@ func killAgentAt(t *testing.T, step int, node *lab.Node, c *call) (reached bool)
 		_ = node.Agent.Signal(unix.SIGKILL)
 	}()
 	scanner := bufio.NewScanner(lines)
-	for ; step > 0 && scanner.Scan(); step-- {
+	for step > 0 && scanner.Scan() {
+		step--
 	}
 	_ = node.Agent.Signal(unix.SIGKILL) // it may be dead already
-	for scanner.Scan() {
-	}
+	_, err = io.Copy(io.Discard, lines)
 	<-ended
+	must(t, err)
 	must(t, node.Agent.Kill())
 	_ = tracer.Wait() // its status is that of a tracer whose subject was killed
 	return step == 0
 }
 
 func TestKillingTheAgentAtEachStep(t *testing.T) {
+	t.Parallel()
 	for name, keys := range map[string][]string{"bridged": {noProbe}, "routed": {noProbe, routed, `"ipMasq": true`}} {
 		for _, verb := range []api.Verb{api.Add, api.Del} {
 			t.Run(name+"/"+string(verb), func(t *testing.T) {

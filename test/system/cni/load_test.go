@@ -87,14 +87,16 @@ func TestAThousandCyclesStayFlat(t *testing.T) {
 	}
 	cycle(0, warmUp)
 	descriptors, kib := usage(t, node)
-	groups := len(memberships(t, node))
 	cycle(warmUp, cycles)
+	// Up to 64 spare IPv6 addresses have a group and two files each. This is not waited
+	// for: groups that merely expire use up the subnet's multicast LIDs meanwhile.
+	if groups := memberships(t, node); len(groups) > 2*3*64 {
+		t.Errorf("there are %d memberships and files of them", len(groups))
+	}
 	must(t, lab.Eventually(func() error {
 		nowDescriptors, nowKiB := usage(t, node)
-		nowGroups := len(memberships(t, node))
-		figures := fmt.Sprintf("descriptors %d to %d, KiB %d to %d, memberships and their files %d to %d", descriptors, nowDescriptors, kib, nowKiB, groups, nowGroups)
-		// Up to 64 spare IPv6 addresses have a group and a file each.
-		if nowDescriptors > descriptors || nowKiB > kib+slackKiB || nowGroups > groups+2*64 {
+		figures := fmt.Sprintf("descriptors %d to %d, KiB %d to %d", descriptors, nowDescriptors, kib, nowKiB)
+		if nowDescriptors > descriptors || nowKiB > kib+slackKiB {
 			return fmt.Errorf("the agent grew: %s", figures)
 		}
 		t.Log(figures)
