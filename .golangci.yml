@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [system, verbs, opensm, k8s]
+  build-tags: [system, soak, verbs, opensm, k8s]
 linters:
   default: standard
   enable:

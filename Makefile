@@ -21,7 +21,7 @@ SYSTEM_PACKAGES = $(sort $(dir $(shell grep -rlE '^//go:build system' --include=
 
 # The suites would starve each other, and apt takes one caller at a time.
 .NOTPARALLEL:
-.PHONY: build packages plugins lint test test-unit test-system test-verbs test-opensm test-k8s image manifests bench demo clean help
+.PHONY: build packages plugins lint test test-unit test-system test-verbs test-opensm test-k8s image manifests race soak bench demo clean help
 
 build: setup-build ## Build bin/ib-cni, bin/ib-agent and bin/ib-fabric
 	CGO_ENABLED=0 go build -trimpath -ldflags='-s -w $(STAMP)' -o bin/ ./cmd/ib-cni
@@ -34,16 +34,19 @@ packages: build $(NFPM) ## Build a .deb, an .rpm and the plugin for arm64 into d
 plugins: setup-build ## Build the reference plugins and cnitool into .cache/plugins
 	CGO_ENABLED=0 go build -ldflags='-s -w' -o .cache/plugins/ tool
 
+race: setup-build ## Build .cache/race/ib-agent with the race detector, for the soak
+	CGO_ENABLED=1 go build -race -o .cache/race/ ./cmd/ib-agent
+
 lint: setup-build $(LINTER) ## Run golangci-lint and go vet on all code
 	$(LINTER) run --allow-parallel-runners ./...
-	go vet -tags system,verbs,opensm,k8s ./...
+	go vet -tags system,soak,verbs,opensm,k8s ./...
 
 test: test-unit test-system test-verbs test-opensm test-k8s ## Run every test
 
 test-unit: setup-unit ## Test the packages, without root
 	go test -race ./...
 
-test-system: setup-system build plugins packages ## Test the binaries in namespaces, on the software fabric
+test-system: setup-system build plugins race packages ## Test the binaries in namespaces, on the software fabric
 	scripts/build-clone
 	go test -exec '$(SUDO)' -tags system -count=1 -p=1 -timeout=20m $(SYSTEM_PACKAGES)
 
@@ -63,6 +66,10 @@ image: setup-image ## Build the Dockerfile into .cache/image.tar, named IMAGE
 
 manifests: $(KUBERNETES)/complete ## Generate deploy/k8s's resources from the Helm chart
 	PATH='$(KUBERNETES)/bin':"$$PATH" scripts/manifests
+
+soak: setup-system build plugins race ## Inject faults for minutes, then measure memory at scale; SOAK='-for=1h -seed=7'
+	go test -exec '$(SUDO)' -tags system -count=1 -timeout=0 -v ./test/soak -for=4m $(SOAK)
+	go test -exec '$(SUDO)' -tags soak -count=1 -timeout=20m -v ./test/soak/scale
 
 bench: setup-bench build plugins ## Compare with the alternatives; BENCH=-help lists the options
 	go run -exec '$(SUDO)' ./test/bench $(BENCH)
