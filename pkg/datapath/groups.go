@@ -48,7 +48,7 @@ func (d *Datagrams) Detach(group subnet.Group) {
 	}
 	delete(t.users, key)
 	if err := d.QP.Detach(key.mgid, key.mlid); err != nil && !errors.Is(err, hermon.ErrInvalid) {
-		d.worker.engine.Log.WithError(err).Debug("cannot detach")
+		d.worker.engine.Log.WithError(err).Debug("Cannot detach from a multicast group")
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/ib"
+	"github.com/ib-cni/ib-cni/pkg/offload"
 )
 
 const (
@@ -28,10 +29,23 @@ func (in *Instance) Capture(ctx context.Context, out io.Writer, snapLen int) (mi
 // capture notes a packet that is head followed by rest. A unicast datagram does not
 // tell its sender's GID, which then stays zero.
 func capture(t *datapath.Tap, from LinkAddr, to ib.GID, kind etherType, head []byte, rest ...[]byte) {
-	header := [datagramPayloadAt]byte{6 << 4}
+	header := [datagramPayloadAt + offload.JumboOptionLen + ipv6HeaderLen]byte{6 << 4}
 	binary.BigEndian.PutUint32(header[4:], uint32(from.QPN))
 	copy(header[8:], from.GID[:])
 	copy(header[24:], to[:])
 	putEncapsulation(header[ib.GRHLen:], kind)
-	t.Add(header[:], head, rest...)
+	if kind == typeIPv6 && len(head) >= ipv6HeaderLen {
+		length := len(head)
+		for _, part := range rest {
+			length += len(part)
+		}
+		// Without the option, Wireshark calls a packet above 64 KiB malformed.
+		ip := header[datagramPayloadAt:]
+		copy(ip[offload.JumboOptionLen:], head)
+		if offload.AddJumboOption(&offload.Header{GSO: offload.GSOTCPv6}, ip, length) == 0 {
+			t.Add(header[:], head[ipv6HeaderLen:], rest...)
+			return
+		}
+	}
+	t.Add(header[:datagramPayloadAt], head, rest...)
 }

@@ -113,7 +113,7 @@ func (c *connection) prepare(accept handshake) {
 		return func() {
 			switch {
 			case err != nil:
-				l.in.log.WithError(err).WithField("peer", c.peer.address.GID).Warn("cannot connect; using datagrams")
+				l.in.log.WithError(err).WithField("peer", c.peer.address.GID).Warn("Cannot connect: using datagrams")
 				c.abort()
 			case c.phase != phasePreparing:
 				l.destroy(qp, nil)
@@ -163,7 +163,7 @@ func (c *connection) sweep() {
 func (c *connection) fail(err error) {
 	if c.phase == phaseOpen {
 		l := c.lane
-		l.in.log.WithError(err).WithField("peer", c.peer.address.GID).Debug("connection failed; using datagrams")
+		l.in.log.WithError(err).WithField("peer", c.peer.address.GID).Debug("A connection failed: using datagrams")
 		c.peer.renewPath()
 		l.resolicit(c.peer)
 	}

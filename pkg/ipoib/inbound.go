@@ -94,7 +94,7 @@ func (c *inbound) prepare(next phase, work func() (*hermon.QP, error)) {
 					l.destroy(qp, nil)
 				}
 			case err != nil:
-				l.in.log.WithError(err).WithField("peer", c.key.from.GID).Warn("cannot accept a connection; using datagrams")
+				l.in.log.WithError(err).WithField("peer", c.key.from.GID).Warn("Cannot accept a connection: using datagrams")
 				c.refuse()
 			default:
 				c.phase = next

@@ -90,7 +90,7 @@ func (in *Instance) countUser(key joinKey, change int) {
 func (in *Instance) noteOutcome(key joinKey, j *join, err error) {
 	if t := &in.joins; err != nil && j.err == nil && in.Health() == nil && time.Since(t.lastWarning) > time.Minute {
 		t.lastWarning = time.Now()
-		in.log.WithError(err).WithField("group", key.mgid).Warn("cannot receive a multicast group; status lists all such")
+		in.log.WithError(err).WithField("mgid", key.mgid).Warn("Cannot receive a multicast group: status lists all such")
 	}
 	j.err = err
 	select {

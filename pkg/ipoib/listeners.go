@@ -65,7 +65,7 @@ func (l *lane) noteInterest(pod MAC, group netip.Addr, interest interest) {
 	case listens:
 	case len(groups) >= maxGroupsPerPod:
 		if l.drop(dropTableFull); !t.refused {
-			in.log.WithField("pod", pod).Warnf("a pod has joined more than %d multicast groups; the rest get only this node's packets", maxGroupsPerPod)
+			in.log.WithField("pod", pod).Warnf("A pod has joined more than %d multicast groups: the rest get only this node's packets", maxGroupsPerPod)
 		}
 		t.refused = true
 		return

@@ -57,7 +57,7 @@ func (p *peer) locate(ctx context.Context) (hermon.Address, error) {
 
 func (p *peer) located(err error, moved bool) {
 	if err != nil {
-		p.lane.in.log.WithError(err).WithField("peer", p.address.GID).Debug("no path")
+		p.lane.in.log.WithError(err).WithField("peer", p.address.GID).Debug("Cannot get a path")
 	}
 	if moved {
 		p.lane.hangUpOn(p)

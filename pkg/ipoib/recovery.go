@@ -75,14 +75,18 @@ func (in *Instance) supervise() {
 }
 
 func (in *Instance) setHealth(err error) (changed bool) {
-	if fmt.Sprint(err) == fmt.Sprint(in.Health()) {
+	before := in.Health()
+	if fmt.Sprint(err) == fmt.Sprint(before) {
 		return false
 	}
 	in.health.Store(&err)
-	if err != nil {
-		in.log.WithError(err).Warn("partition is cut off from the fabric")
-	} else {
-		in.log.Info("partition is back on the fabric")
+	switch {
+	case err == nil:
+		in.log.Info("The partition is back on the fabric")
+	case before == nil:
+		in.log.WithError(err).Warn("The partition is cut off from the fabric")
+	default:
+		in.log.WithField("reason", err.Error()).Info("The partition is not back yet")
 	}
 	return true
 }
