@@ -74,6 +74,9 @@ func (w *Worker) pollReceives() int {
 	}
 	n, err := w.receiveCQ.Poll(w.completions[:])
 	w.check("poll", err)
+	if w.streak += n; n < BatchSize/2 {
+		w.streak = 0
+	}
 	var (
 		qpn      ib.QPN
 		receiver Receiver

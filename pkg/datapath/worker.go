@@ -57,6 +57,7 @@ type Worker struct {
 	rings       []*Ring
 	receivers   map[ib.QPN]Receiver
 	unflushed   []Receiver
+	streak      int // messages since the last small batch
 	completions [BatchSize]hermon.Completion
 }
 

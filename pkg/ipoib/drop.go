@@ -23,6 +23,7 @@ const (
 	dropUnknownType
 	dropOwnMulticast
 	dropNotOurs
+	dropFloodShed
 	dropWorkerBehind
 	dropUplinkRefused
 
@@ -49,6 +50,7 @@ var dropNames = [dropReasons]string{
 	dropUnknownType:         "unknown_ethertype",
 	dropOwnMulticast:        "own_multicast",
 	dropNotOurs:             "no_such_pod",
+	dropFloodShed:           "flood_shed",
 	dropWorkerBehind:        "worker_behind",
 	dropUplinkRefused:       "uplink_refused",
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/datapath/datapathtest"
 	"github.com/ib-cni/ib-cni/pkg/fabric/fabrictest"
+	"github.com/ib-cni/ib-cni/pkg/hermon/soft"
 	"github.com/ib-cni/ib-cni/pkg/ib"
 	"github.com/ib-cni/ib-cni/pkg/offload"
 )
@@ -59,6 +60,7 @@ type nodeOptions struct {
 	written func(parts [][]byte) // in place of node.frames
 	// predecessor is the node whose pod and uplinks this one is to take over.
 	predecessor *node
+	card        *instantCard // in front of the model
 }
 
 func startNode(t testing.TB, fabric *fabrictest.Fabric, number byte, options nodeOptions) *node {
@@ -82,7 +84,11 @@ func startNode(t testing.TB, fabric *fabrictest.Fabric, number byte, options nod
 	if options.written == nil {
 		options.written = func(parts [][]byte) { n.frames <- slices.Concat(parts...) }
 	}
-	engine, err := datapath.NewEngine(fabric.Port(t, n.guid), datapath.Config{Workers: max(options.workers, 1), Log: log, Sizes: options.sizes})
+	provider := soft.New(fabric.Dir, n.guid)
+	if options.card != nil {
+		options.card.Provider, provider = provider, options.card
+	}
+	engine, err := datapath.NewEngine(fabrictest.OpenFirst(t, provider), datapath.Config{Workers: max(options.workers, 1), Log: log, Sizes: options.sizes})
 	must(t, err)
 	config := Config{PKey: testPKey, Mode: options.mode, Limits: options.limits}
 	if old := options.predecessor; old != nil {

@@ -4,6 +4,8 @@ import (
 	"encoding/binary"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/hermon"
 	"github.com/ib-cni/ib-cni/pkg/ib"
@@ -17,6 +19,7 @@ const datagramPayloadAt = ib.GRHLen + encapsulationLen
 type arrivals struct {
 	coalescer *offload.Coalescer
 	datagrams []arrival
+	shedder   datapath.Shedder
 }
 
 type arrival struct {
@@ -67,8 +70,7 @@ func (l *lane) Receive(completion *hermon.Completion, buffer *datapath.Buffer) {
 	}
 	switch {
 	case isIP(kind, payload) && !isND(payload):
-		l.arrivals.coalescer.Add(payload)
-		l.arrivals.datagrams = append(l.arrivals.datagrams, arrival{datagram, from.toGroup})
+		l.admit(datagram, from.toGroup)
 	case isIP(kind, payload):
 		l.translateNDIn(payload, from)
 	case kind == typeARP:
@@ -80,6 +82,20 @@ func (l *lane) Receive(completion *hermon.Completion, buffer *datapath.Buffer) {
 	default:
 		l.drop(dropUnknownType)
 	}
+}
+
+// admit adds an IP datagram to the batch. TCP is never shed: it slows down by itself.
+func (l *lane) admit(datagram []byte, toGroup bool) {
+	ip, protocolAt, senderAt := datagram[datagramPayloadAt:], 6, 22
+	if ipType(ip) == typeIPv4 {
+		protocolAt, senderAt = 9, 14
+	}
+	if ip[protocolAt] != unix.IPPROTO_TCP && l.arrivals.shedder.Sheds(l.worker, binary.BigEndian.Uint16(ip[senderAt:])) {
+		l.drop(dropFloodShed)
+		return
+	}
+	l.arrivals.coalescer.Add(ip)
+	l.arrivals.datagrams = append(l.arrivals.datagrams, arrival{datagram, toGroup})
 }
 
 // isOwn knows the card's copy of our own multicast, which the bridge has given to

@@ -5,6 +5,7 @@ package uplink
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"math/bits"
 	"runtime"
 	"testing"
@@ -19,18 +20,18 @@ import (
 // packet socket at the other. Frames cross it within the call that sends them.
 type wire struct {
 	*Group
-	t   *testing.T
-	far int
+	t             testing.TB
+	far, farIndex int
 }
 
-func must(t *testing.T, err error) {
+func must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
 }
 
-func newWire(t *testing.T, workers int) *wire {
+func newWire(t testing.TB, workers int) *wire {
 	runtime.LockOSThread() // for good: the thread ends with the test
 	must(t, unix.Unshare(unix.CLONE_NEWNET))
 	must(t, netlink.LinkAdd(&netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: "near", MTU: 65520}, PeerName: "far"}))
@@ -39,7 +40,7 @@ func newWire(t *testing.T, workers int) *wire {
 		link, err := netlink.LinkByName(name)
 		must(t, err)
 		must(t, netlink.LinkSetIP6AddrGenMode(link, 1)) // none, so the kernel says nothing
-		must(t, netlink.LinkSetUp(link))
+		must(t, errors.Join(netlink.LinkSetGSOMaxSize(link, 256<<10), netlink.LinkSetGSOIPv4MaxSize(link, 256<<10), netlink.LinkSetUp(link)))
 		index[name] = link.Attrs().Index
 	}
 	group, err := Open(index["near"], workers)
@@ -49,7 +50,7 @@ func newWire(t *testing.T, workers int) *wire {
 	must(t, err)
 	t.Cleanup(func() { unix.Close(far) })
 	must(t, unix.Bind(far, &unix.SockaddrLinklayer{Protocol: bits.ReverseBytes16(unix.ETH_P_IP), Ifindex: index["far"]}))
-	return &wire{group, t, far}
+	return &wire{group, t, far, index["far"]}
 }
 
 // A datagram is what the tests tell UDP frames apart by.

@@ -83,13 +83,19 @@ func (f *Fabric) Port(t testing.TB, guid ib.GUID) *hermon.Port {
 // OpenPort is Port for a switch that runs elsewhere, or not yet.
 func OpenPort(t testing.TB, dir string, guid ib.GUID) *hermon.Port {
 	t.Helper()
-	device, err := hermon.Open(soft.New(dir, guid), "soft0")
+	return OpenFirst(t, soft.New(dir, guid))
+}
+
+// OpenFirst is Port for a provider that wraps the model.
+func OpenFirst(t testing.TB, provider hermon.Provider) *hermon.Port {
+	t.Helper()
+	device, err := hermon.Open(provider, "soft0")
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() {
 		if err := device.Close(); err != nil && !errors.Is(err, hermon.ErrClosed) {
-			t.Errorf("close card %s: %v", guid, err)
+			t.Errorf("close card %s: %v", device.Info().GUID, err)
 		}
 	})
 	return device.Ports()[0]
