@@ -8,7 +8,7 @@ import (
 )
 
 func TestParsePKey(t *testing.T) {
-	for text, want := range map[string]PKey{"0x10": 0x8010, "0x8010": 0x8010, "0X7FFF": 0xffff, " 0x000a\n": 0x800a} {
+	for text, want := range map[string]PKey{"0x10": 0x8010, "0x8010": 0x8010, "0X7FFF": 0xffff, "\t0x000a\n": 0x800a} {
 		if got, err := ParsePKey(text); err != nil || got != want {
 			t.Errorf("%q: got %s, %v, want %s", text, got, err, want)
 		}

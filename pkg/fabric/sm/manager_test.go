@@ -193,6 +193,7 @@ func TestSilence(t *testing.T) {
 		"an unknown port":      s.Handle(9, valid),
 		"half a header":        s.Handle(1, valid[:24]),
 		"an unknown attribute": s.Handle(1, ib.MAD{Method: ib.MethodGet, Attribute: 0x99}.Marshal()),
+		"setting a path":       s.Handle(1, ib.MAD{Method: ib.MethodSet, Attribute: ib.AttributePathRecord}.Marshal()),
 		"a response":           s.Handle(1, ib.MAD{Method: ib.MethodReportResponse, Attribute: ib.AttributeNotice}.Marshal()),
 	} {
 		if answer != nil {

@@ -72,10 +72,7 @@ type entry struct {
 }
 
 func mistake(line int, text string, err error) error {
-	if len(text) > maxQuotedLen {
-		text = text[:maxQuotedLen] + "..."
-	}
-	return fmt.Errorf("line %d: %q: %w", line, text, err)
+	return fmt.Errorf("line %d: %.*q: %w", line, maxQuotedLen, text, err)
 }
 
 func (p *parser) readLine(line string) error {

@@ -17,8 +17,6 @@ func pathWishes(r pathRequest) (wish[ib.MTU], wish[ib.Rate], wish[ib.Lifetime]) 
 func (m *Manager) paths(r pathRequest) ([]ib.PathRecord, ib.MADStatus) {
 	mtu, rate, _ := pathWishes(r)
 	switch {
-	case !r.isQuery():
-		return nil, ib.StatusUnsupportedAttribute
 	case !mtus.isValid(mtu) || !rates.isValid(rate):
 		return nil, ib.StatusInvalidRequest
 	case r.mask&ib.PathServiceID != 0 && !r.mask.Has(ib.PathServiceID):

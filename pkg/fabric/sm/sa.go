@@ -1,10 +1,6 @@
 package sm
 
-import (
-	"slices"
-
-	"github.com/ib-cni/ib-cni/pkg/ib"
-)
+import "github.com/ib-cni/ib-cni/pkg/ib"
 
 // responseTime is OpenSM's default, about a quarter of a second.
 const responseTime = 16
@@ -17,8 +13,7 @@ func (m *Manager) Handle(from ib.GUID, mad []byte) (response []byte) {
 	copy(padded, mad)
 	request, err := ib.ParseMAD(padded)
 	requester := m.ports[from]
-	methods := []ib.Method{ib.MethodGet, ib.MethodGetTable, ib.MethodSet, ib.MethodDelete}
-	if err != nil || len(mad) < ib.MADHeaderLen || requester == nil || !slices.Contains(methods, request.Method) {
+	if err != nil || len(mad) < ib.MADHeaderLen || requester == nil || !isServed(request) {
 		return nil
 	}
 	switch request.Attribute {
@@ -32,6 +27,17 @@ func (m *Manager) Handle(from ib.GUID, mad []byte) (response []byte) {
 		return serve(requester, request, ib.ParseInformInfo, m.subscribe)
 	default:
 		return nil
+	}
+}
+
+func isServed(mad ib.MAD) bool {
+	switch mad.Method {
+	case ib.MethodGet, ib.MethodGetTable:
+		return true
+	case ib.MethodSet, ib.MethodDelete:
+		return mad.Attribute == ib.AttributeMCMemberRecord || mad.Attribute == ib.AttributeInformInfo
+	default:
+		return false
 	}
 }
 
