@@ -46,7 +46,7 @@ func (f *Filter) addSets() error {
 		return &nftables.Set{Name: name, KeyType: nftables.MustConcatSetType(nftables.TypeIFIndex, second), Concatenation: true, Interval: ranges}
 	}
 	var faults []error
-	for _, set := range []*nftables.Set{
+	for i, set := range []*nftables.Set{
 		pair(macSet, nftables.TypeEtherAddr, false),
 		pair(hairpinSet, nftables.TypeIFIndex, false),
 		pair(ipv4.owned, ipv4.kind, false),
@@ -56,7 +56,8 @@ func (f *Filter) addSets() error {
 		{Name: claimSet, KeyType: nftables.TypeIFIndex},
 		{Name: meterSet, KeyType: nftables.TypeIFIndex, Dynamic: true, HasTimeout: true, Timeout: time.Minute},
 	} {
-		set.Table = f.table
+		// Left to itself, the library takes IDs from a global counter without a lock.
+		set.Table, set.ID = f.table, uint32(i+1)
 		faults = append(faults, f.conn.AddSet(set, nil))
 	}
 	return errors.Join(faults...)
