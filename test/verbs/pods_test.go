@@ -72,6 +72,12 @@ func TestPods(t *testing.T) {
 	t.Run("partitions", func(t *testing.T) {
 		scene.Apart(t, pairs[scene.Connected], pairs[scene.Datagram], add(1, "stranger", scene.Blue, scene.Datagram))
 	})
+	t.Run("doctor", func(t *testing.T) {
+		peer := pairs[scene.Datagram][1].IPv4().String()
+		text, err := lab.Output(nodes[0].AgentCommand("doctor", "--network-dir", t.TempDir(), "--pkey", scene.Blue.String(), "--peer", peer))
+		t.Log("\n" + text)
+		check(t, err)
+	})
 	// The card refuses to free what is still in use.
 	for _, node := range nodes {
 		check(t, node.Agent.Stop())
