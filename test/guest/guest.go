@@ -89,7 +89,9 @@ func findCheckout() (string, error) {
 
 func boot(ctx context.Context, work string, kernel kernel, output io.Writer) error {
 	qemu := exec.CommandContext(ctx, "qemu-system-x86_64",
-		"-accel", "tcg", // works everywhere, inside other virtual machines too
+		// Emulation works everywhere, inside other virtual machines too. With a thread for
+		// each CPU, one can run stale code while the kernel patches itself, and panic.
+		"-accel", "tcg,thread=single",
 		"-cpu", "max", // some modules refuse to load on the default
 		"-smp", "2", "-m", "2G", "-nodefaults", "-nic", "none", "-display", "none", "-no-reboot",
 		"-serial", "file:console", "-serial", "stdio",
