@@ -19,7 +19,10 @@ import (
 // agent that has never heard from it.
 func testOutage(s suite, node *cluster.Node, config string, peer *lab.Namespace) {
 	s.must(s.cluster.APIServer.Signal(unix.SIGSTOP))
-	defer func() { s.must(s.cluster.APIServer.Signal(unix.SIGCONT)) }()
+	defer func() {
+		s.must(s.cluster.APIServer.Signal(unix.SIGCONT))
+		s.awaitOutput("get "+ourPods+" --output=jsonpath={..restartCount}", func(counts string) bool { return strings.Contains(counts, "1") })
+	}()
 	s.must(node.KillContainer("NODE_NAME=" + node.Name))
 	call := func(verb string) error {
 		cmd := node.Enter("/opt/cni/bin/ib-cni")

@@ -35,12 +35,15 @@ import (
 type claimant struct {
 	*kube.Cluster
 	name     string
-	requests atomic.Int64 // but for watches
+	requests atomic.Int64
+	watches  atomic.Int64 // which are not among the requests
 	next     http.RoundTripper
 }
 
 func (c *claimant) RoundTrip(request *http.Request) (*http.Response, error) {
-	if !request.URL.Query().Has("watch") {
+	if request.URL.Query().Has("watch") {
+		c.watches.Add(1)
+	} else {
 		c.requests.Add(1)
 	}
 	return c.next.RoundTrip(request)
@@ -110,7 +113,7 @@ func testClaimants(s suite) {
 		}
 		owners[spec["cidr"]] = spec["node"]
 	}
-	var total, most int64
+	var total, most, watches int64
 	for i, c := range claimants {
 		if len(held[i]) == 0 {
 			s.Errorf("%s holds nothing", c.name)
@@ -120,14 +123,14 @@ func testClaimants(s suite) {
 				s.Errorf("%s uses %v, which is %q's", c.name, block.Range, owner)
 			}
 		}
-		total, most = total+c.requests.Load(), max(most, c.requests.Load())
+		total, most, watches = total+c.requests.Load(), max(most, c.requests.Load()), watches+c.watches.Load()
 	}
-	s.Logf("%d claimants got %d blocks in %v, with %d requests, at most %d from one", count, len(owners), elapsed.Round(time.Second), total, most)
+	s.Logf("%d claimants got %d blocks in %v, with %d requests, at most %d from one, and %d watches", count, len(owners), elapsed.Round(time.Second), total, most, watches)
 	if limit := kube.RequestBurst + int64(kube.RequestsPerSecond*time.Since(start).Seconds()); most > limit {
 		s.Errorf("a node made %d requests, and its rate allows %d", most, limit)
 	}
-	const perClaim = 20
-	if total > perClaim*count {
+	const perClaim = 40
+	if total+watches > perClaim*count {
 		s.Errorf("claims took over %d requests each", perClaim)
 	}
 }

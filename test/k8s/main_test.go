@@ -28,11 +28,12 @@ var (
 
 func TestMain(m *testing.M) {
 	cluster.Isolate()
+	os.Setenv("TMPDIR", "/run") // which vanishes with the process
 	os.Exit(m.Run())
 }
 
 // TestCluster takes one cluster through each way of installing, since starting it is
-// slow. Every stage begins and ends without ib-cni.
+// slow. Every stage begins without ib-cni.
 func TestCluster(t *testing.T) {
 	c, err := cluster.New(cluster.Config{
 		Programs: *programs, Nodes: 2, Images: []string{checkout + "/.cache/image.tar"}, Handlers: []string{"storage", "tenant"},
@@ -132,7 +133,7 @@ func overlay(t *testing.T, base string, components, args []string) string {
 	}
 	text += "patches:\n"
 	for _, arg := range args {
-		text += fmt.Sprintf("  - target: {kind: DaemonSet}\n    patch: '[{op: add, path: /spec/template/spec/containers/0/args/-, value: %q}]'\n", arg)
+		text += fmt.Sprintf("  - target: {kind: DaemonSet}\n    patch: '- {op: add, path: /spec/template/spec/containers/0/args/-, value: %q}'\n", arg)
 	}
 	scene.Must(t, os.WriteFile(filepath.Join(dir, "kustomization.yaml"), []byte(text), 0o600))
 	return dir

@@ -10,6 +10,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -37,6 +38,10 @@ func testRollout(s suite, client, server *lab.Namespace, serverAddrs []netip.Add
 		}
 	}
 	s.restartAgents()
+	logs := s.kubectl("logs --namespace=kube-system --selector=app.kubernetes.io/component=agent --tail=-1")
+	if strings.Count(logs, "Taking over") < len(s.cluster.Nodes) {
+		s.Errorf("not every new agent took over from a running one:\n%s", logs)
+	}
 }
 
 func (s suite) dialEcho(from, to *lab.Namespace, addr netip.Addr) net.Conn {

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/ib-cni/ib-cni/pkg/api"
 	"github.com/ib-cni/ib-cni/test/cluster"
 	"github.com/ib-cni/ib-cni/test/lab"
 	"github.com/ib-cni/ib-cni/test/lab/scene"
@@ -84,6 +85,15 @@ func testSecond(s suite) {
 		if now := s.kubectl("get %s", blocksOf(one)); now != kept || kept == "" {
 			s.Errorf("the other node had %q and has %q", kept, now)
 		}
+	})
+	s.step("uninstall under a running pod", func(s suite) {
+		s.kubectl("delete --kustomize=%s", dir)
+		s.awaitOutput("get "+ourPods+" --field-selector=spec.nodeName="+one.Name, isEmpty)
+		if left := s.list(one, api.DefaultRunDir); len(left) > 0 {
+			s.Errorf("the run directory keeps %v", left)
+		}
+		// The runtime ends a pod only once DEL has succeeded for each of its networks.
+		s.kubectl("delete pod/survivor --grace-period=1 " + timeout)
 	})
 }
 

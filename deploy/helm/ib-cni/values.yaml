@@ -44,4 +44,5 @@ nodeSelector:
 tolerations:
   - operator: Exists
 priorityClassName: system-node-critical
-rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+# The new agent starts beside the old one and takes over without a gap.
+rollingUpdate: {maxSurge: 1, maxUnavailable: 0}

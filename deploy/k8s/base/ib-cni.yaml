@@ -99,8 +99,8 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      maxSurge: 0
-      maxUnavailable: 1
+      maxSurge: 1
+      maxUnavailable: 0
   template:
     metadata:
       labels:
@@ -127,6 +127,10 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            # Of two agents on a node, the later rollout's serves, even if it is a rollback.
+            - name: IB_CNI_GENERATION
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['pod-template-generation']"}
           # For the cards, the pods' namespaces and mounts that reach the host.
           securityContext:
             privileged: true

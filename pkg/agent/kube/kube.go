@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
+	"github.com/go-logr/logr"
+	"github.com/go-logr/logr/funcr"
 	"github.com/sirupsen/logrus"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
@@ -81,6 +83,8 @@ func New(config Config) (*Cluster, error) {
 
 // Run serves the agent until it stops or ctx ends.
 func (c *Cluster) Run(ctx context.Context, running Agent) {
+	// Left alone, client-go writes to standard error in a format of its own.
+	ctx = logr.NewContext(ctx, funcr.New(func(_, line string) { c.config.Log.Debug(line) }, funcr.Options{}))
 	ctx, cancel := context.WithCancel(ctx)
 	var tasks sync.WaitGroup
 	tasks.Go(func() { c.watchNodes(ctx) })
