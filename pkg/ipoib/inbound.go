@@ -90,11 +90,10 @@ func (c *inbound) prepare(next phase, work func() (*hermon.QP, error)) {
 		return func() {
 			switch c.qp = qp; {
 			case c.phase == phaseClosed:
-				if qp != nil {
-					l.destroy(qp, nil)
-				}
+				c.free()
 			case err != nil:
 				l.in.log.WithError(err).WithField("peer", c.key.from.GID).Warn("Cannot accept a connection: using datagrams")
+				c.phase = phaseFinishing // the queue pair is ours to free again
 				c.refuse()
 			default:
 				c.phase = next
@@ -229,14 +228,28 @@ func (c *inbound) close() {
 	l := c.lane
 	if c.qp != nil {
 		l.worker.Unlisten(c.qp.Number())
-		l.destroy(c.qp, nil)
+	}
+	if c.phase != phasePreparing {
+		c.free()
 	}
 	c.phase = phaseClosed
 	c.letGo()
 	delete(l.inbound, c.key)
-	l.worker.Usage.Inbound--
 	l.connections.Add(-1)
 	c.peer.inbound--
+}
+
+// free gives up the connection's place only when its queue pair is gone. A peer could
+// otherwise ask faster than the card works, and each pending call takes a thread.
+func (c *inbound) free() {
+	l, qp := c.lane, c.qp
+	l.offWorker(func() func() {
+		if qp != nil {
+			l.worker.Quiesce(qp)
+			_ = qp.Close() // fails only on a dead card
+		}
+		return func() { l.worker.Usage.Inbound-- }
+	})
 }
 
 // sweepInbound returns how many connections will expire.
