@@ -35,6 +35,8 @@ type SendQueue struct {
 	Resumed func()
 	// Lost counts the requests that failed or were never completed.
 	Lost uint64
+	// Proven is set once a request has succeeded.
+	Proven bool
 
 	worker *Worker
 	qp     *hermon.QP
@@ -220,6 +222,8 @@ func (w *Worker) pollSends() int {
 		if completion.Status != hermon.StatusSuccess {
 			q.Lost++
 			q.fail(errors.New(completion.Status.String()))
+		} else {
+			q.Proven = true
 		}
 		q.complete(request + 1)
 	}

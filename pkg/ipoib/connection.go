@@ -205,7 +205,8 @@ func (c *connection) close() {
 	if was == phaseFinishing {
 		return
 	}
-	if was == phaseOpen && l.worker.Now()-c.openedAt > sweepInterval {
+	// Age alone proves nothing: it takes longer than this to find that no frame passes.
+	if was == phaseOpen && c.queue.Proven && l.worker.Now()-c.openedAt > sweepInterval {
 		c.peer.failures = 0
 	}
 	delay := strangerDelay

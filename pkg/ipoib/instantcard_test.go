@@ -20,6 +20,10 @@ type instantCard struct {
 	arrive func(*instantCard, *hermon.Completion) bool
 
 	calls atomic.Int64 // that moved something; each is one cgo crossing on a real card
+
+	// These two apply whether it is on or not.
+	madeReliable  atomic.Int64 // queue pairs
+	losesReliable bool         // sends on them neither arrive nor complete
 }
 
 func (c *instantCard) Open(name hermon.DeviceName) (hermon.DeviceDriver, error) {
@@ -78,7 +82,10 @@ func (p instantPD) CreateQP(kind hermon.QPType, depths hermon.Depths, send, rece
 		srq = srq.(*instantRing).SRQDriver
 	}
 	qp, granted, err := p.PDDriver.CreateQP(kind, depths, sendCQ.CQDriver, receiveCQ.CQDriver, srq)
-	return instantQP{qp, sendCQ}, granted, err
+	if kind == hermon.RC {
+		p.card.madeReliable.Add(1)
+	}
+	return instantQP{qp, sendCQ, kind}, granted, err
 }
 
 type instantRing struct {
@@ -101,10 +108,14 @@ func (r *instantRing) PostReceive(batch []hermon.Receive) (int, error) {
 
 type instantQP struct {
 	hermon.QPDriver
-	cq *instantCQ
+	cq   *instantCQ
+	kind hermon.QPType
 }
 
 func (q instantQP) PostSend(batch []hermon.Send) (int, error) {
+	if q.kind == hermon.RC && q.cq.card.losesReliable {
+		return len(batch), nil
+	}
 	if !q.cq.card.on {
 		return q.QPDriver.PostSend(batch)
 	}
