@@ -45,7 +45,7 @@ func (l *lane) sendTo(d *destination, p *packet) {
 	switch {
 	case d.ah != nil:
 		l.sendDatagrams(d, p)
-	case d.locating:
+	case d.locating && !d.retired:
 		l.hold(&d.held, p, maxHeldUnresolved)
 	default:
 		d.undeliverable(p)

@@ -8,6 +8,9 @@ import (
 // heldOverhead makes a queue of tiny packets fill up too.
 const heldOverhead = 256
 
+// maxCrowd bounds the senders that a queue remembers, since a pod may have any number.
+const maxCrowd = 1024
+
 // A holdQueue keeps packets until the way is clear. They are copied to the heap,
 // so that waiting never takes send buffers from traffic that can move.
 type holdQueue struct {
@@ -36,7 +39,7 @@ func (q *holdQueue) isCrowdedBy(p *packet, limit int) bool {
 		q.crowding = nil
 		return false
 	}
-	if q.crowding == nil {
+	if q.crowding == nil || len(q.crowding) >= maxCrowd {
 		q.crowding = make(map[netip.Addr]int)
 	}
 	sender, _ := ipAddresses(p.payload())

@@ -1,0 +1,32 @@
+package ipoib
+
+import (
+	"net/netip"
+	"testing"
+
+	"github.com/ib-cni/ib-cni/pkg/datapath"
+	"github.com/ib-cni/ib-cni/pkg/offload"
+)
+
+func TestCrowdedQueueRemembersBoundedSenders(t *testing.T) {
+	n, q := &node{}, holdQueue{bytes: maxHeldConnection / 2}
+	for sender := netip.MustParseAddr("fd00::1"); sender.As16()[14] < 0x20; sender = sender.Next() {
+		q.isCrowdedBy(&packet{frame: n.ipFrame(offload.Header{}, udpPacket(t, sender, allNodes, 7, nil))}, maxHeldConnection)
+	}
+	if len(q.crowding) > maxCrowd {
+		t.Errorf("%d senders are remembered", len(q.crowding))
+	}
+}
+
+// A connection may say goodbye after its peer was retired, and nothing would
+// ever empty that queue.
+func TestRetiredDestinationHoldsNothing(t *testing.T) {
+	l := &lane{worker: &datapath.Worker{}}
+	p := &peer{lane: l}
+	p.destination = destination{locator: p, locating: true}
+	l.retire(&p.destination)
+	l.sendTo(&p.destination, &packet{frame: make([]byte, payloadAt), control: true})
+	if l.held != 0 || l.drops[dropNoPath] != 1 {
+		t.Errorf("%d bytes are held and %d packets dropped, want 0 and 1", l.held, l.drops[dropNoPath])
+	}
+}
