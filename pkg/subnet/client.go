@@ -35,6 +35,8 @@ type request struct {
 	mask      ib.ComponentMask
 	record    []byte
 	patience  time.Duration
+	// instead, if set, takes turns with method for as long as the SA is silent.
+	instead ib.Method
 	// allowed, if set, is asked before every attempt.
 	allowed func() error
 	// read, if set, takes a successful answer. After an error the request goes on.
@@ -55,6 +57,7 @@ type client struct {
 	answers   atomic.Uint64
 	redirect  atomic.Pointer[hermon.MADAddress]
 	receiving sync.WaitGroup
+	findByGet atomic.Bool // the last look-up of one group was answered to a Get
 
 	mu        sync.Mutex
 	lastTID   uint32
@@ -199,7 +202,7 @@ func (x *exchange) await(ctx context.Context) (done bool, err error) {
 	for {
 		select {
 		case reply := <-x.replies:
-			if reply.Method != x.method.Response() {
+			if !x.isAnsweredBy(reply.Method) {
 				continue
 			}
 			if reply.Status == ib.StatusRedirect {
@@ -218,6 +221,9 @@ func (x *exchange) await(ctx context.Context) (done bool, err error) {
 			x.repeat = min(2*x.repeat, lastRepeat)
 			if !heard {
 				x.findSM()
+				if x.instead != 0 {
+					x.method, x.instead = x.instead, x.method
+				}
 			}
 		case <-x.stale:
 			x.start()
@@ -226,6 +232,10 @@ func (x *exchange) await(ctx context.Context) (done bool, err error) {
 		}
 		return false, nil
 	}
+}
+
+func (r request) isAnsweredBy(method ib.Method) bool {
+	return method == r.method.Response() || r.instead != 0 && method == r.instead.Response()
 }
 
 // accept reports whether reply is the SA's last word.
@@ -240,6 +250,9 @@ func (x *exchange) accept(reply ib.MAD) bool {
 	}
 	if x.fault == nil {
 		x.answers.Add(1)
+	}
+	if x.instead != 0 && (reply.Status == ib.StatusOK || reply.Status == ib.StatusNoRecords) {
+		x.findByGet.Store(reply.Method == ib.MethodGet.Response())
 	}
 	return x.fault == nil
 }

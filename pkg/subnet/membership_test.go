@@ -6,6 +6,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/ib-cni/ib-cni/pkg/fabric"
 	"github.com/ib-cni/ib-cni/pkg/fabric/fabrictest"
 	"github.com/ib-cni/ib-cni/pkg/fabric/sm"
 	"github.com/ib-cni/ib-cni/pkg/hermon"
@@ -208,4 +209,34 @@ func TestCyclesLeaveNothing(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestGroupsAreFoundWhicheverQueryIsDropped(t *testing.T) {
+	for _, dropped := range []ib.Method{ib.MethodGet, ib.MethodGetTable} {
+		f := fabrictest.Start(t, partitions)
+		port := newPort(t, f, guidA)
+		port.setFault(on(ib.AttributeMCMemberRecord, func(_ *hermon.MADAddress, request ib.MAD) (bool, []ib.MAD) {
+			return request.Method != dropped, nil
+		}))
+		n := startOn(t, f, port, quick, "")
+		m, broadcast := n.broadcast(storage)
+		_, err := n.Join(t.Context(), broadcast, mgidOf(broadcast, 1), RoleSendOnly, nil)
+		checkError(t, err, ErrNoGroup, "")
+		if got, want := n.sa.findByGet.Load(), dropped == ib.MethodGetTable; got != want {
+			t.Errorf("without %v, Get goes first: %t", dropped, got)
+		}
+		check(t, f.RestartSM(fabric.Restart{Silent: true}))
+		n.awaitHeld(m, ViaMAD)
+	}
+}
+
+func TestLimitedMemberOfEveryPartition(t *testing.T) {
+	f := fabrictest.Start(t, "Default=0x7fff, ipoib: ALL=limited;\nstorage=0x10, ipoib: ALL=limited;\n")
+	n := startOn(t, f, newPort(t, f, guidA), quick, "")
+	m, broadcast := n.broadcast(ib.DefaultPKey)
+	created := n.join(broadcast, 1, RoleFull)
+	n.awaitState(CanaryMGID, ib.JoinFull)
+	check(t, f.RestartSM(fabric.Restart{Silent: true}))
+	n.awaitHeld(m, ViaMAD)
+	n.awaitHeld(created, ViaMAD)
 }

@@ -90,13 +90,22 @@ func (s *Subnet) unset(ctx context.Context, mgid ib.GID, state ib.JoinState, all
 	return nil
 }
 
-// table lists the groups that match. Even a single group is asked for this way,
-// because mlx4 with SR-IOV drops a Get of this record.
+// table lists the groups that match. No one way to ask for a single group works
+// everywhere: mlx4 with SR-IOV drops a Get of this record, and NVIDIA's subnet
+// managers with sa_enhanced_trust_model drop a GetTable.
 func (s *Subnet) table(ctx context.Context, mask ib.ComponentMask, like Group) (groups []Group, err error) {
 	r := s.memberRequest(ib.MethodGetTable, mask, like, 0)
+	if mask.Has(ib.MCMemberMGID) {
+		if r.instead = ib.MethodGet; s.sa.findByGet.Load() {
+			r.method, r.instead = r.instead, r.method
+		}
+	}
 	r.read = func(reply ib.MAD) error {
-		// Without RMPP, a table is padded with zeros to the size of a MAD.
-		for _, record := range reply.Records() {
+		records := reply.Records() // without RMPP, padded with zeros to the size of a MAD
+		if reply.Method == ib.MethodGet.Response() {
+			records = [][]byte{reply.Data}
+		}
+		for _, record := range records {
 			group, err := readGroup(record)
 			if err == nil && (!mask.Has(ib.MCMemberMGID) || group.MGID == like.MGID) {
 				groups = append(groups, group)
