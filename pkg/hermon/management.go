@@ -49,6 +49,8 @@ type KernelInterface struct {
 	PKey  ib.PKey
 	// Up is set while the kernel can join through it: it is up and has carrier.
 	Up bool
+	// Off is set while it is administratively down, and so in no group.
+	Off bool
 }
 
 // KernelGroups joins multicast groups through rdma_cm. The subnet administrator

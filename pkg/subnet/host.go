@@ -1,6 +1,7 @@
 package subnet
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -57,7 +58,7 @@ func (h *host) list() {
 	for _, iface := range all {
 		// Among equals the oldest, so that the choice does not depend on their order.
 		best, found := h.interfaces[iface.PKey.Full()]
-		if !found || iface.Up && !best.Up || iface.Up == best.Up && iface.Index < best.Index {
+		if !found || cmp.Or(liveliness(iface)-liveliness(best), best.Index-iface.Index) > 0 {
 			h.interfaces[iface.PKey.Full()] = iface
 		}
 	}
@@ -70,6 +71,16 @@ func (h *host) list() {
 	for pkey := range old {
 		h.changed(pkey)
 	}
+}
+
+func liveliness(iface hermon.KernelInterface) int {
+	switch {
+	case iface.Up:
+		return 2
+	case iface.Off:
+		return 0
+	}
+	return 1
 }
 
 func (s *Subnet) hostChanged(pkey ib.PKey) {

@@ -2,6 +2,7 @@ package subnet
 
 import (
 	"errors"
+	"net/netip"
 	"strings"
 	"testing"
 
@@ -120,6 +121,21 @@ func TestDeleteWaits(t *testing.T) {
 			n.awaitState(broadcast.MGID, 0)
 		})
 	}
+}
+
+func TestSolicitedNodeGroupsAreLeftBesideAnUnusedInterface(t *testing.T) {
+	off := hermon.KernelInterface{Name: "ib0", Index: 3, PKey: storage, Off: true}
+	n, kernel := startBesideKernel(t, quick, off, interfaceDown)
+	m, broadcast := n.broadcast(storage)
+	mgid := ib.IPMulticastMGID(broadcast.MGID, netip.MustParseAddr("ff02::1:ff12:3456"))
+	must(n.Join(t.Context(), broadcast, mgid, RoleFull, nil)).Leave()
+	m.Leave()
+	n.awaitState(CanaryMGID, 0)
+	n.checkNoDelete(mgid) // the other interface may get its carrier at any moment
+
+	kernel.setInterfaces(off)
+	n.awaitState(mgid, 0)
+	n.checkNoDelete(broadcast.MGID)
 }
 
 func TestWithoutRDMACM(t *testing.T) {

@@ -2,6 +2,7 @@ package subnet
 
 import (
 	"errors"
+	"net/netip"
 	"time"
 
 	"github.com/ib-cni/ib-cni/pkg/ib"
@@ -87,11 +88,19 @@ func (s *Subnet) releaseStates(g *group, keep ib.JoinState) error {
 // mayDelete looks at the host afresh: the SA does not count users, so a Delete
 // would end the host's membership along with ours.
 func (s *Subnet) mayDelete(g *group) error {
-	_, shared, err := s.sharer(g, time.Now())
-	if shared {
+	iface, shared, err := s.sharer(g, time.Now())
+	// Many hosts have an ib0 that nobody ever brings up. Waiting for it would keep a
+	// multicast LID for each IPv6 address that a pod has ever had.
+	if shared && (!iface.Off || !isSolicitedNode(g.mgid)) {
 		return errShared
 	}
 	return errors.Join(err, s.checkNotAbandoned())
+}
+
+func isSolicitedNode(mgid ib.GID) bool {
+	pkey, _ := mgid.IPoIBPartition()
+	group := netip.AddrFrom16([16]byte{0xff, 0x02, 11: 0x01, 0xff, mgid[13], mgid[14], mgid[15]})
+	return mgid == ib.IPMulticastMGID(ib.BroadcastMGID(pkey, mgid.Scope()), group)
 }
 
 func (s *Subnet) checkNotAbandoned() error {

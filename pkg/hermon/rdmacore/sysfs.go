@@ -51,9 +51,10 @@ func readInterfaces(netDir string, port ib.GUID) ([]hermon.KernelInterface, erro
 		if err != nil || !isOnPort(attribute(dir, "address"), port) {
 			continue
 		}
-		flags, _ := strconv.ParseUint(attribute(dir, "flags"), 0, 32)
+		flags, err := strconv.ParseUint(attribute(dir, "flags"), 0, 32)
+		off := err == nil && flags&unix.IFF_UP == 0
 		up := flags&unix.IFF_UP != 0 && attribute(dir, "carrier") == "1"
-		found = append(found, hermon.KernelInterface{Name: entry.Name(), Index: index, PKey: pkey, Up: up})
+		found = append(found, hermon.KernelInterface{Name: entry.Name(), Index: index, PKey: pkey, Up: up, Off: off})
 	}
 	return found, nil
 }

@@ -41,7 +41,7 @@ func TestReadInterfaces(t *testing.T) {
 	want := []hermon.KernelInterface{
 		{Name: "ib0", Index: 4, PKey: 0xffff, Up: true},
 		{Name: "ib0.8010", Index: 5, PKey: 0x8010},
-		{Name: "ib0.8020", Index: 6, PKey: 0x8020},
+		{Name: "ib0.8020", Index: 6, PKey: 0x8020, Off: true},
 	}
 	if got, err := readInterfaces(root, ourPort); !slices.Equal(got, want) || err != nil {
 		t.Errorf("got %+v and error %v, want %+v", got, err, want)
