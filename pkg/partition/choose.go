@@ -118,6 +118,11 @@ func (s Selector) Narrow(all []*hermon.Port) (ports []*hermon.Port, pkey ib.PKey
 	case !s.PKey.IsValid():
 		return nil, 0, fmt.Errorf("%w: pkey or master is required", ErrInvalid)
 	}
+	// A RoCE port fits every P_Key, so a host's Ethernet card would take its pods off
+	// the partition whenever it came first, or the InfiniBand port was down.
+	if infiniBand := slices.DeleteFunc(slices.Clone(ports), func(p *hermon.Port) bool { return p.Info().RoCE }); len(infiniBand) > 0 {
+		ports = infiniBand
+	}
 	return ports, s.PKey.Full(), nil
 }
 

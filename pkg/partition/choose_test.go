@@ -72,6 +72,36 @@ func TestMasterNamesPortAndPKey(t *testing.T) {
 	}
 }
 
+// withEthernet makes a provider's first card a RoCE one.
+type withEthernet struct{ hermon.Provider }
+
+type ethernetDevice struct{ hermon.DeviceDriver }
+
+func (w withEthernet) Open(name hermon.DeviceName) (hermon.DeviceDriver, error) {
+	driver, err := w.Provider.Open(name)
+	if name == "soft0" {
+		driver = ethernetDevice{driver}
+	}
+	return driver, err
+}
+
+func (ethernetDevice) QueryPort(hermon.PortNumber) (hermon.PortInfo, error) {
+	return hermon.PortInfo{State: hermon.PortActive, RoCE: true, PKeys: []ib.PKey{ib.DefaultPKey}}, nil
+}
+
+func TestRoCEIsNotChosenBesideInfiniBand(t *testing.T) {
+	defer goleak.VerifyNone(t)
+	registry := hermon.NewRegistry(withEthernet{soft.New(t.TempDir(), 0xa, 0xb)})
+	defer registry.Close()
+	m := &Manager{config: Config{Registry: registry}}
+	if key, err := m.Choose(Selector{PKey: 0x8010}); !errors.Is(err, ErrTryLater) {
+		t.Errorf("with the InfiniBand port down, got %v, %v", key, err)
+	}
+	if _, err := m.Choose(Selector{PKey: 0x8010, Device: "soft0"}); err != nil {
+		t.Errorf("the RoCE card was named: %v", err)
+	}
+}
+
 func TestLinkLocalSharesAGroup(t *testing.T) {
 	group := func(addr netip.Addr) [3]byte { return [3]byte(addr.AsSlice()[13:]) }
 	global := netip.MustParsePrefix("fd00::12:3456/64")
