@@ -212,3 +212,37 @@ func TestNoAllocationPerPacket(t *testing.T) {
 		})
 	}
 }
+
+// What was under way when the connection broke is lost, and none of it comes late.
+func TestFlowStaysInOrderWhileItFallsBack(t *testing.T) {
+	fabric, a, b := startPair(t, nodeOptions{}, nodeOptions{})
+	a.connectTo(b)
+	must(t, fabric.Impair(0, time.Millisecond))
+	var sent, last uint32
+	before := b.Status().Traffic.DatagramsReceived.Packets
+	for round := 0; round < 10 || b.Status().Traffic.DatagramsReceived.Packets < before+100; round++ {
+		for range 20 {
+			sent++
+			a.send(udpPacket(t, a.ipv4, b.ipv4, 9000, binary.BigEndian.AppendUint32(nil, sent)))
+		}
+		if round%10 == 5 {
+			a.callLanes((*lane).hangUpAll)
+		}
+		b.next(2*time.Millisecond, func(frame []byte) bool {
+			for _, payload := range transportPayloads(t, frame, unix.IPPROTO_UDP) {
+				if len(payload) == 0 {
+					continue // from connectTo
+				}
+				number := binary.BigEndian.Uint32(payload)
+				if number <= last {
+					t.Fatalf("got packet %d after %d", number, last)
+				}
+				last = number
+			}
+			return false
+		})
+		if round > 5000 {
+			t.Fatal("the flow did not go on as datagrams")
+		}
+	}
+}
