@@ -38,7 +38,7 @@ func (s *Subnet) release(g *group) error {
 	s.mu.Unlock()
 
 	s.releaseCounts(g, keep)
-	if g.byMAD&^keep == 0 || s.checkNotAbandoned() != nil {
+	if g.byMAD&^keep == 0 || s.isHandedOver() {
 		return nil
 	}
 	return s.releaseStates(g, keep)
@@ -103,8 +103,10 @@ func isSolicitedNode(mgid ib.GID) bool {
 	return mgid == ib.IPMulticastMGID(ib.BroadcastMGID(pkey, mgid.Scope()), group)
 }
 
+func (s *Subnet) isHandedOver() bool { return s.abandoned.Load() || s.shared.Load() }
+
 func (s *Subnet) checkNotAbandoned() error {
-	if s.abandoned.Load() || s.shared.Load() {
+	if s.isHandedOver() {
 		return errAbandoned
 	}
 	return nil
