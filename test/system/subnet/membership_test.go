@@ -145,6 +145,10 @@ func TestSubnetRunsOutOfMLIDs(t *testing.T) {
 			}
 			return nil
 		})
+		// IPv4 needs no group but the broadcast one, even on a node that is new to the partition.
+		late := scene.PodWith(t, scene.Node(t, l, "late", lab.NodeConfig{}), "ipv4-only",
+			scene.Config("ipv4", red, `"subnets": ["10.60.0.0/16"], "ranges": ["10.60.200.0/24"]`))
+		await(t, func() error { return late.Ping(t.Context(), a.IPv4(), 56) })
 		return func() { must(t, hogs[0].Delete()) }
 	})
 }
