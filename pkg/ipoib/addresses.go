@@ -46,12 +46,14 @@ type addressTable struct {
 	held     map[netip.Addr]*holding
 	allowed  map[MAC]*allowance
 	nextHops map[MAC]netip.Addr
+	departed map[netip.Addr]bool // were in use here, so pods may know them by a local MAC
 	router   MAC
 }
 
 func (t *addressTable) init() {
 	t.held = make(map[netip.Addr]*holding)
 	t.allowed = make(map[MAC]*allowance)
+	t.departed = make(map[netip.Addr]bool)
 	t.nextHops = make(map[MAC]netip.Addr)
 }
 
@@ -182,6 +184,12 @@ func (t *addressTable) remove(addr netip.Addr) (removed *holding) {
 	if h != nil && h.tenure == tenureLearned {
 		t.allowed[h.pod].learned--
 	}
+	if h != nil && h.isInUse() {
+		if len(t.departed) >= maxDeparted {
+			clear(t.departed) // the pods' own probes find out, later
+		}
+		t.departed[addr] = true
+	}
 	delete(t.held, addr)
 	return h
 }
@@ -207,6 +215,11 @@ func (t *addressTable) judge(r resolution, sender, own LinkAddr) verdict {
 		return verdict{conflict: true, answer: r.asks == r.subject}
 	}
 
+	// A remote address keeps its MAC wherever it goes, so this is rarely news to pods. And
+	// when a full node restarts, each of them would get it some 3,000 times.
+	if r.announces && !t.departed[r.subject] && !t.anyAllows(r.subject) {
+		return verdict{}
+	}
 	if r.isForAll() {
 		return verdict{pod: broadcastMAC}
 	}

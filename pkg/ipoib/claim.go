@@ -121,6 +121,9 @@ func (in *Instance) assign(addr netip.Addr, pod MAC, tenure tenure) {
 	}
 	l := in.lanes[0]
 	l.do(func() {
+		if l.paused { // Resume announces them all
+			return
+		}
 		l.announceRepeatedly([]netip.Addr{addr}, announceDelays[:])
 		if isNews && tenure == tenureAssigned {
 			l.announceOnBridge(addr, pod)

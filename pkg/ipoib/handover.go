@@ -138,7 +138,7 @@ func (in *Instance) Resume() (err error) {
 		}
 	})
 	in.announceAll()
-	in.lanes[0].do(in.query)
+	in.lanes[0].do(func() { in.queryWithin(HandoverLinger) }) // only the latest changes are unknown
 	return err
 }
 

@@ -22,6 +22,7 @@ const (
 
 	maxGroupsPerPod      = 256
 	maxGroupsPerInstance = 4096
+	maxDeparted          = 1 << 16
 	maxLearnedPerPod     = 256
 
 	// A pod's ARP and ND, each second and at once. The burst lets a job greet

@@ -136,7 +136,14 @@ func (in *Instance) tendListeners() {
 	}
 }
 
+// query gives many pods longer to answer, since the bridge looks at each answer once for
+// every port. They still do so within doubtLife.
 func (in *Instance) query() {
+	const podsPerAnswerTime, longest = 50, 6
+	in.queryWithin(answerTime * time.Duration(min(1+len(in.addresses.pods())/podsPerAnswerTime, longest)))
+}
+
+func (in *Instance) queryWithin(answerTime time.Duration) {
 	if in.lanes[0].paused {
 		return
 	}

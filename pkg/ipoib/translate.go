@@ -14,20 +14,22 @@ type resolution struct {
 	asks netip.Addr
 	// to is where an answer is bound.
 	to netip.Addr
+	// announces is set if the sender only says where its own address is.
+	announces bool
 }
 
 func (m arpMessage) resolution() resolution {
 	if m.operation == arpRequest {
-		return resolution{subject: m.sender, asks: m.target}
+		return resolution{subject: m.sender, asks: m.target, announces: m.sender == m.target}
 	}
-	return resolution{subject: m.sender, to: m.target}
+	return resolution{subject: m.sender, to: m.target, announces: m.sender == m.target}
 }
 
 func (m ndMessage) resolution() resolution {
 	if m.kind() == neighbourSolicitation {
 		return resolution{subject: m.subject(), asks: m.target()}
 	}
-	return resolution{subject: m.subject(), to: m.destination}
+	return resolution{subject: m.subject(), to: m.destination, announces: m.kind() == neighbourAdvertisement && m.destination.IsMulticast()}
 }
 
 func (r resolution) isProbe() bool { return r.subject.IsUnspecified() }

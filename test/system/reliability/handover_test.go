@@ -64,10 +64,11 @@ func nextHop(pod *lab.Pod, attach string) netip.Addr {
 	return pod.IPv4()
 }
 
-func TestAFullNode(t *testing.T) {
+func TestFullNodes(t *testing.T) {
 	const pods = 250
 	left, right := scene.TwoNodes(t, scene.Partitions)
 	crowd(t, left, pods-1)
+	crowd(t, right, pods-1)
 	traffic := startLoad(t, scene.Pod(t, left, "a", red), scene.Pod(t, right, "b", red))
 	t.Run("upgrade", func(t *testing.T) { checkRollout(t, left, traffic) })
 	t.Run("crash", func(t *testing.T) { checkCrash(t, left, traffic) })
