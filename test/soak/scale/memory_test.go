@@ -29,6 +29,11 @@ type footprint struct {
 
 func (f footprint) total() int { return f.process + f.registered + f.rings + f.queued }
 
+// raiseTo takes the peak of each part, even if they come at different times.
+func (f *footprint) raiseTo(g footprint) {
+	*f = footprint{max(f.process, g.process), max(f.registered, g.registered), max(f.rings, g.rings), max(f.queued, g.queued), max(f.model, g.model)}
+}
+
 func (f footprint) String() string {
 	return fmt.Sprintf("%d MiB: process %d, registered %d, socket rings %d, socket queues %d (and the model's wire, %d)",
 		f.total()/mebibyte, f.process/mebibyte, f.registered/mebibyte, f.rings/mebibyte, f.queued/mebibyte, f.model/mebibyte)

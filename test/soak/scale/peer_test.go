@@ -15,7 +15,8 @@ import (
 
 	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/datapath/datapathtest"
-	"github.com/ib-cni/ib-cni/pkg/fabric/fabrictest"
+	"github.com/ib-cni/ib-cni/pkg/hermon"
+	"github.com/ib-cni/ib-cni/pkg/hermon/soft"
 	"github.com/ib-cni/ib-cni/pkg/ib"
 	"github.com/ib-cni/ib-cni/pkg/ipoib"
 	"github.com/ib-cni/ib-cni/pkg/offload"
@@ -28,9 +29,33 @@ var peerSizes = datapath.Sizes{
 	Rings: []datapath.Class{{Size: datapath.MessageSize, Count: 8}, {Size: 4096 + 64, Count: 32}},
 }
 
-// A peer is an instance on a port of its own, with one pod that echoes UDP. It is told
-// where its partner is and announces nothing: a thousand ports that all broadcast would
+// A unicastProvider's cards send to no group: a thousand ports that all broadcast would
 // need a million of the model's links.
+type (
+	unicastProvider struct{ hermon.Provider }
+	unicastCard     struct{ hermon.DeviceDriver }
+	unicastDomain   struct{ hermon.PDDriver }
+)
+
+func (p unicastProvider) Open(name hermon.DeviceName) (hermon.DeviceDriver, error) {
+	card, err := p.Provider.Open(name)
+	return unicastCard{card}, err
+}
+
+func (c unicastCard) AllocPD() (hermon.PDDriver, error) {
+	domain, err := c.DeviceDriver.AllocPD()
+	return unicastDomain{domain}, err
+}
+
+func (d unicastDomain) CreateAH(route hermon.Route) (hermon.AHDriver, error) {
+	if route.DLID.IsMulticast() {
+		return nil, unix.EINVAL
+	}
+	return d.PDDriver.CreateAH(route)
+}
+
+// A peer is an instance on a port of its own, with one pod that echoes UDP. It is told
+// where its partner is, since it cannot ask.
 type peer struct {
 	addr   netip.Addr
 	mac    ipoib.MAC
@@ -45,7 +70,10 @@ func startPeer(t *testing.T, l *lab.Lab, number int, partner ipoib.NeighbourStat
 	p.uplink = datapathtest.NewUplink(t, p.receive)
 	log := logrus.New()
 	log.SetOutput(io.Discard)
-	engine, err := datapath.NewEngine(fabrictest.OpenPort(t, l.Fabric.Dir, 0x200000+ib.GUID(number)), datapath.Config{Workers: 1, Sizes: &peerSizes, Log: log})
+	card, err := hermon.Open(unicastProvider{soft.New(l.Fabric.Dir, 0x200000+ib.GUID(number))}, "soft0")
+	scene.Must(t, err)
+	t.Cleanup(func() { scene.Must(t, card.Close()) })
+	engine, err := datapath.NewEngine(card.Ports()[0], datapath.Config{Workers: 1, Sizes: &peerSizes, Log: log})
 	scene.Must(t, err)
 	t.Cleanup(func() { scene.Must(t, engine.Close()) })
 	instance, err := ipoib.Start(scene.Patient(t), engine, ipoib.Config{

@@ -106,14 +106,20 @@ func TestAThousandPeers(t *testing.T) {
 	for _, pod := range pods[:4] {
 		load.Go(func() { keepTransferring(ctx, t, pod, bulk, bulk.IPv4()) })
 		load.Go(func() { keepTransferring(ctx, t, bulk, pod, pod.IPv6()) })
+		flood, err := pod.Dial(ctx, "udp", netip.AddrPortFrom(bulk.IPv4(), 9).String())
+		scene.Must(t, err)
+		load.Go(func() {
+			defer flood.Close()
+			for datagram := make([]byte, 60_000); ctx.Err() == nil; {
+				_, _ = flood.Write(datagram) // it is there to fill the queues
+			}
+		})
 	}
 
 	var peak footprint
 	var connections int
 	for start := time.Now(); time.Since(start) < 15*time.Second; time.Sleep(250 * time.Millisecond) {
-		if now := measure(t, node); now.total() > peak.total() {
-			peak = now
-		}
+		peak.raiseTo(measure(t, node))
 		connections = max(connections, instance().Connections)
 	}
 	stop()
