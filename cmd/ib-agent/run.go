@@ -24,7 +24,7 @@ type runFlags struct {
 	kubernetes                  kubeFlags
 	fabric, logLevel, logFormat string
 	metricsAddress              string
-	guids                       []string
+	guids, gateways             []string
 	workers                     int
 	waitForCard                 bool
 }
@@ -60,6 +60,7 @@ number. It defaults to the time at which the program was installed.`,
 	flags := command.Flags()
 	flags.StringVar(&f.fabric, "fabric", "", "use the software fabric in this directory, and not the machine's cards")
 	flags.StringArrayVar(&f.guids, "guid", nil, "GUID of a software port, such as 0x100001, or auto to derive it from --node-name; repeat it for several rails")
+	flags.StringArrayVar(&f.gateways, "eoib-gateway", nil, "be an EoIB gateway for a partition, and bridge it to an Ethernet: `PKEY[=INTERFACE]`; repeat it for several")
 	flags.IntVar(&f.workers, "workers", 0, "packet workers per port (default: by the number of CPUs)")
 	flags.BoolVar(&f.waitForCard, "wait-for-card", false, "idle on a node without a card, and do not fail")
 	flags.StringVar(&f.logLevel, "log-level", "info", "debug, info, warn or error")
@@ -100,6 +101,9 @@ func (f runFlags) config(runDir string) (config agent.Config, err error) {
 	}
 	config = agent.Config{Workers: f.workers, WaitForCard: f.waitForCard}
 	if config.RunDir, err = filepath.Abs(runDir); err != nil {
+		return config, err
+	}
+	if config.Gateways, err = parseGateways(f.gateways); err != nil {
 		return config, err
 	}
 	if config.Log, err = f.logger(); err != nil {

@@ -67,7 +67,7 @@ func (a *Agent) add(ctx context.Context, request *api.Request, namespace *os.Fil
 	defer a.attaching.RUnlock()
 	made.Link, err = site.plumbing.Attach(ctx, partition.Request{
 		Netns: namespace, IfName: request.Key.IfName, Routed: network.Attach == api.Routed, MAC: mac, MTU: network.MTU,
-		Addresses: prefixes, Routes: kernelRoutes(made.Routes), Allowed: network.AllowedAddresses,
+		Addresses: prefixes, Routes: kernelRoutes(made.Routes), Allowed: network.AllowedAddresses, Ethernet: ethernetOf(network),
 	})
 	if errors.Is(err, partition.ErrInUse) {
 		return nil, api.Typed(err, api.CodeInterfaceExists)

@@ -31,6 +31,8 @@ type Config struct {
 	// Cluster is nil on a lone host, where networks without "ranges" are refused.
 	Cluster Cluster
 	Log     logrus.FieldLogger
+	// Gateways are the EoIB gateways that the agent plays.
+	Gateways []partition.Gateway
 	// Generation orders the agents of a run directory: none takes over from a higher.
 	Generation uint64
 
@@ -60,6 +62,7 @@ type Agent struct {
 	timing   timing
 	records  *records
 	manager  manager
+	gateways func() []partition.GatewayStatus
 	listener *net.UnixListener
 	office   office
 	gate     gate
@@ -93,16 +96,19 @@ func Start(config Config) (_ *Agent, err error) {
 	if err := a.lookForCards(registry); err != nil {
 		return nil, err
 	}
-	err = a.start(func() (manager, error) {
-		m, err := partition.NewManager(partition.Config{
+	var m *partition.Manager
+	a.gateways = func() []partition.GatewayStatus { return m.Gateways() }
+	err = a.start(func() (_ manager, err error) {
+		m, err = partition.NewManager(partition.Config{
 			RunDir: config.RunDir, Registry: registry, Workers: config.Workers, Log: config.Log,
-			OnVanish: a.linkVanished,
+			OnVanish: a.linkVanished, Gateways: config.Gateways,
 		})
 		return kernelManager{m}, err
 	})
 	if err != nil {
 		return nil, err
 	}
+	m.StartGateways()
 	return a, nil
 }
 
@@ -110,6 +116,7 @@ func newAgent(config Config, timing timing) *Agent {
 	a := &Agent{
 		config:      config,
 		timing:      timing,
+		gateways:    func() []partition.GatewayStatus { return nil },
 		attachments: make(map[api.ID]*attachment),
 		sites:       make(map[partition.Key]*site),
 		books:       make(map[partition.Key]*book),

@@ -12,6 +12,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/ib-cni/ib-cni/pkg/eoib"
 	"github.com/ib-cni/ib-cni/pkg/ipam"
 	"github.com/ib-cni/ib-cni/pkg/ipoib"
 	"github.com/ib-cni/ib-cni/pkg/partition"
@@ -202,5 +203,6 @@ func (b *book) forgetForeign() {
 // isConflict reports whether a claim failed because somebody has the address.
 func isConflict(err error) bool {
 	_, onFabric := errors.AsType[*ipoib.ConflictError](err)
-	return onFabric || errors.Is(err, partition.ErrInUse)
+	_, onEthernet := errors.AsType[*eoib.ConflictError](err)
+	return onFabric || onEthernet || errors.Is(err, partition.ErrInUse)
 }

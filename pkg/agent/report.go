@@ -23,11 +23,12 @@ type Report struct {
 	Privileges Privileges  `json:"privileges"`
 	Fabric     *SoftFabric `json:"softwareFabric,omitempty"`
 	// Ready says that the agent can serve ADD. If not, Problem says why.
-	Ready      bool                   `json:"ready"`
-	Problem    string                 `json:"problem,omitempty"`
-	Ports      []partition.PortStatus `json:"ports"`
-	Partitions []partition.Status     `json:"partitions"`
-	Pods       []PodStatus            `json:"pods"`
+	Ready      bool                      `json:"ready"`
+	Problem    string                    `json:"problem,omitempty"`
+	Ports      []partition.PortStatus    `json:"ports"`
+	Partitions []partition.Status        `json:"partitions"`
+	Pods       []PodStatus               `json:"pods"`
+	Gateways   []partition.GatewayStatus `json:"gateways,omitempty"` // those of EoIB that the agent plays
 }
 
 // A SoftFabric is what an agent uses in place of the machine's cards.
@@ -57,6 +58,7 @@ func (a *Agent) Report() Report {
 		Version: api.Release(), Time: time.Now(), Privileges: OwnPrivileges(), Fabric: a.softFabric(),
 		Ready: problem == nil, Problem: errorText(problem),
 		Ports: append([]partition.PortStatus{}, ports...), Partitions: []partition.Status{}, Pods: []PodStatus{},
+		Gateways: a.gateways(),
 	}
 	for _, site := range a.allSites() {
 		unlock := a.siteLocks.wait(site.key)
@@ -117,6 +119,9 @@ func Drops(p partition.Status) map[string]uint64 {
 	if p.Instance != nil {
 		maps.Copy(drops, p.Instance.Drops)
 	}
+	if p.EoIB != nil {
+		maps.Copy(drops, p.EoIB.Drops)
+	}
 	return drops
 }
 
@@ -130,6 +135,9 @@ type Flow struct {
 // Flows lists a partition's traffic, always in the same order. It is empty while
 // there is no instance.
 func Flows(p partition.Status) []Flow {
+	if e := p.EoIB; e != nil {
+		return []Flow{{ipoib.ReachDatagram, "sent", e.Sent}, {ipoib.ReachDatagram, "received", e.Received}}
+	}
 	if p.Instance == nil {
 		return nil
 	}

@@ -50,12 +50,14 @@ func choiceOf(network *api.Network) choice {
 }
 
 func options(network *api.Network) partition.Options {
-	return partition.Options{Mode: ipoib.Mode(network.Mode)}
+	return partition.Options{Mode: ipoib.Mode(network.Mode), EoIB: network.EoIB}
 }
 
 // admit returns why a network cannot share the site, or nil.
 func (s *site) admit(network *api.Network) error {
 	switch founder := s.founder; {
+	case network.EoIB != founder.EoIB:
+		return api.Invalid("link", linkName(network.EoIB), "the network %q has pods on %v with link %q, and networks on one port and P_Key must agree", founder.Name, s.key.PKey, linkName(founder.EoIB))
 	case network.Mode != founder.Mode:
 		return api.Invalid("mode", network.Mode, "the network %q has pods on %v in mode %q, and networks on one port and P_Key must agree", founder.Name, s.key.PKey, founder.Mode)
 	case network.Attach != founder.Attach, network.Attach == api.Routed && network.Name != founder.Name:

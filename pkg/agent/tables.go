@@ -9,6 +9,7 @@ import (
 	"text/tabwriter"
 	"unicode"
 
+	"github.com/ib-cni/ib-cni/pkg/eoib/fip"
 	"github.com/ib-cni/ib-cni/pkg/ipoib"
 )
 
@@ -45,7 +46,8 @@ func (r Report) WriteTables(w io.Writer, earlier *Report) error {
 		state += ", on the software fabric"
 	}
 	fmt.Fprintf(out, "ib-agent %s: %s\n", r.Version, state)
-	for _, t := range []*table{r.problems(), r.ports(), r.partitions(), r.groups(), r.pods(), r.neighbours(), r.traffic(earlier), r.drops(earlier)} {
+	for _, t := range []*table{r.problems(), r.ports(), r.partitions(), r.groups(), r.pods(), r.neighbours(),
+		r.ownGateways(), r.knownGateways(), r.vnics(), r.traffic(earlier), r.drops(earlier)} {
 		if len(*t) == 1 {
 			continue
 		}
@@ -67,6 +69,9 @@ func (r Report) problems() *table {
 	add("agent", r.Problem)
 	for _, p := range r.Partitions {
 		add(r.Name(p.Key), p.Problem)
+	}
+	for _, g := range r.Gateways {
+		add(GatewayName(g), g.Problem)
 	}
 	for _, pod := range r.Pods {
 		add(podName(pod.Key, pod.Pod), pod.Problem)
@@ -102,6 +107,8 @@ func (r Report) partitions() *table {
 		}
 		if in := p.Instance; in != nil {
 			t.add(r.Name(p.Key), state, p.Mode, member, p.Pods, in.Address.QPN, in.QKey, in.MTU, in.Connections)
+		} else if in := p.EoIB; in != nil {
+			t.add(r.Name(p.Key), state, linkName(true), member, p.Pods, in.QPN, fip.DataQKey, in.MTU, "")
 		} else {
 			t.add(r.Name(p.Key), state, p.Mode, member, p.Pods, "", "", "", "")
 		}

@@ -100,7 +100,7 @@ func (c *Config) settings() []setting {
 		{"master", n.readMaster},
 		{"device", n.readDevice},
 		{"attach", oneOf(&n.Attach, Bridged, Routed)},
-		{"link", readLink},
+		{"link", n.readLink},
 		{"mode", oneOf(&n.Mode, Auto, Datagram)},
 		{"mtu", n.readMTU},
 		{"promiscuous", plain(&n.Promiscuous, "true or false")},
@@ -109,6 +109,8 @@ func (c *Config) settings() []setting {
 		{"ranges", prefixes(&n.Ranges, parseRange)},
 		{"exclude", prefixes(&n.Exclude, parseAddressOrCIDR)},
 		{"allowedAddresses", prefixes(&n.AllowedAddresses, parseAddressOrCIDR)},
+		{"allowedMACs", n.readAllowedMACs},
+		{"allowDHCPServer", plain(&n.AllowDHCPServer, "true or false")},
 		{"routes", n.readRoutes},
 		{"probeWindow", n.readProbeWindow},
 		{"ipam", c.readIPAM},
@@ -188,6 +190,9 @@ func (n *Network) check() error {
 	}
 	if n.Master != "" && n.Device != "" {
 		return Invalid("device", n.Device, `"master" names the port already: keep one of the two`)
+	}
+	if err := n.checkLink(); err != nil {
+		return err
 	}
 	if n.IPMasq && n.Attach != Routed {
 		return Invalid("ipMasq", true, `only a network with "attach": "routed" passes through the node`)

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ib-cni/ib-cni/pkg/ether"
 	"github.com/ib-cni/ib-cni/pkg/ib"
 )
 
@@ -25,6 +26,10 @@ type Network struct {
 	MTU         int    `json:"mtu,omitempty"` // zero for the broadcast group's
 	Promiscuous bool   `json:"promiscuous,omitempty"`
 	IPMasq      bool   `json:"ipMasq,omitempty"`
+
+	EoIB            bool           `json:"eoib,omitempty"` // the link, in place of IPoIB
+	AllowedMACs     []ether.Prefix `json:"allowedMACs,omitempty"`
+	AllowDHCPServer bool           `json:"allowDHCPServer,omitempty"`
 
 	Addressing       Addressing     `json:"addressing"`
 	Subnets          []netip.Prefix `json:"subnets,omitempty"`

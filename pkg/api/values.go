@@ -47,16 +47,6 @@ func oneOf[T ~string](into *T, first, second T) func(json.RawMessage) error {
 	}
 }
 
-func readLink(value json.RawMessage) error {
-	switch unquote(value) {
-	case "ipoib":
-		return nil
-	case "eoib":
-		return errors.New(`EoIB is not supported by this version: write "ipoib"`)
-	}
-	return errors.New(`write "ipoib"`)
-}
-
 func (c *Config) readSocket(value json.RawMessage) error {
 	path := unquote(value)
 	if !filepath.IsAbs(path) || len(path) > MaxSocketLen || strings.ContainsRune(path, 0) {

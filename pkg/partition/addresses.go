@@ -90,7 +90,9 @@ func (p *Partition) Conflict(addr netip.Addr) error {
 func (p *Partition) enrol(pod *pod) {
 	p.pods[pod.Link] = pod
 	if !pod.Routed {
-		p.macs[pod.mac] = pod
+		for _, mac := range pod.macs() {
+			p.macs[mac] = pod
+		}
 	}
 	for _, addr := range pod.addresses() {
 		p.owners[addr] = pod
@@ -105,37 +107,17 @@ func (p *Partition) strike(pod *pod) {
 		p.release(addr)
 	}
 	if !pod.Routed {
-		delete(p.macs, pod.mac)
-		if p.instance != nil {
-			p.instance.Forget(pod.mac)
+		for _, mac := range pod.macs() {
+			p.forgetMAC(mac)
 		}
 	}
+	p.forgetGuests(pod)
 }
 
 // assign has the instance deliver a pod's packets.
 func (p *Partition) assign(pod *pod) {
-	if p.instance == nil || pod.link == nil {
-		return
-	}
-	if pod.Routed {
-		for _, addr := range addrsOf(pod.Addresses) {
-			if p.router != nil {
-				p.instance.AssignRouted(addr, p.router.mac)
-			} else {
-				p.instance.Defend(addr)
-			}
-		}
-		return
-	}
-	for _, addr := range pod.addresses() {
-		p.instance.Assign(addr, pod.mac)
-	}
-	p.expectGateways(pod.Routes)
-	if pod.takesAddresses() {
-		// The source filter decides which of these the pod gets.
-		p.instance.Allow(pod.mac, []netip.Prefix{netip.PrefixFrom(netip.IPv4Unspecified(), 0), netip.PrefixFrom(netip.IPv6Unspecified(), 0)})
-	} else if len(pod.Allowed) > 0 {
-		p.instance.Allow(pod.mac, pod.Allowed)
+	if p.instance != nil && pod.link != nil {
+		p.instance.assign(pod)
 	}
 }
 
@@ -143,8 +125,8 @@ func (p *Partition) assign(pod *pod) {
 // an earlier instance.
 func (p *Partition) expectGateways(routes []Route) {
 	for _, route := range routes {
-		if p.instance != nil {
-			p.instance.ExpectNextHops(route.Via)
+		if in := p.asIPoIB(); in != nil {
+			in.ExpectNextHops(route.Via)
 		}
 	}
 }
@@ -159,11 +141,11 @@ func (p *Partition) restoreAddresses() {
 			p.instance.Defend(addr)
 		}
 	}
-	if p.router != nil {
-		p.instance.SetRouter(p.router.mac)
+	if in := p.asIPoIB(); in != nil && p.router != nil {
+		in.SetRouter(p.router.mac)
 		p.expectGateways(p.router.routes)
 		for _, addr := range p.router.addresses() {
-			p.instance.Assign(addr, p.router.mac)
+			in.Assign(addr, p.router.mac)
 		}
 	}
 	for _, pod := range p.pods {

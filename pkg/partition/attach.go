@@ -132,13 +132,10 @@ func (p *Partition) announce(ctx context.Context, pod *pod) error {
 		mac = p.router.mac
 	}
 	p.mu.Unlock()
-	if _, ok := firstIPv6(pod.Addresses); !ok || instance == nil {
+	if instance == nil {
 		return nil
 	}
-	if err := instance.AwaitGroups(ctx, mac); err != nil {
-		return fmt.Errorf("join the groups of the pod's IPv6 addresses: %w", err)
-	}
-	return nil
+	return instance.awaitPod(ctx, pod, mac)
 }
 
 func (p *Partition) finish(pod *pod) error {

@@ -3,7 +3,7 @@ package partition
 import (
 	"errors"
 	"fmt"
-	"net"
+	"slices"
 	"time"
 
 	"github.com/vishvananda/netlink"
@@ -121,14 +121,26 @@ func (p *Partition) moveMAC(pod *pod, mac ipoib.MAC) error {
 	if mac == old {
 		return nil
 	}
-	if err := checkMAC(mac); err != nil {
+	if err := checkMAC(mac, pod.Ethernet); err != nil {
 		return err
 	}
-	if p.macs[mac] != nil {
-		return fmt.Errorf("MAC %s is %w by another pod", net.HardwareAddr(mac[:]), ErrInUse)
+	if holder := p.macs[mac]; holder != nil && holder != pod {
+		return fmt.Errorf("MAC %s is %w by another pod", mac, ErrInUse)
 	}
-	if p.instance != nil {
-		p.instance.ShareBudget(old, mac)
+	if pod.Ethernet != nil { // there it might be the MAC of any machine, a router's even
+		if !pod.Ethernet.allows(mac) && mac.String() != pod.MAC {
+			return fmt.Errorf(`MAC %s is not among the network's "allowedMACs"`, mac)
+		}
+		err := p.changeGuests(pod, func(g *guests) {
+			g.MACs = slices.DeleteFunc(g.MACs, func(other ipoib.MAC) bool { return other == mac })
+			delete(g.Leases, old)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	if in := p.asIPoIB(); in != nil {
+		in.ShareBudget(old, mac)
 	}
 	permit := pod.permit()
 	permit.MAC = mac

@@ -108,6 +108,7 @@ func (m *Manager) each(visit func(*Partition) error) error {
 // Hold begins to hand over. The caller makes no other call that changes anything
 // until Recover, which must follow an error too. The sockets stay the manager's.
 func (m *Manager) Hold(ctx context.Context) (legacies []Legacy, err error) {
+	m.switchGateways(func(g *gateways) { g.held = true })
 	if err := m.each(func(p *Partition) error { return p.hold(ctx) }); err != nil {
 		return nil, err
 	}
@@ -129,13 +130,18 @@ func (p *Partition) hold(ctx context.Context) error {
 	claims := p.bridged.claims
 	p.bridged.claims = nil
 	p.mu.Unlock()
-	return claims.Unwind() // the kernel reports to one listener only
+	err := claims.Unwind() // the kernel reports to one listener only
+	if p.ethernet {
+		// A MAC logs in from one queue pair, so EoIB ends here and starts afresh at Proceed.
+		err = errors.Join(err, p.stop(fmt.Errorf("%w: another agent is taking over", ErrTryLater)))
+	}
+	return err
 }
 
 func (p *Partition) currentInstance() *ipoib.Instance {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.instance
+	return p.asIPoIB()
 }
 
 // Expect has the partitions that are adopted from now on start out held.
@@ -223,6 +229,7 @@ func (m *Manager) Abandon() { m.engines.each((*subnet.Subnet).Abandon) }
 // Proceed ends the hold, and catches up with what happened during it.
 func (m *Manager) Proceed() {
 	m.engines.share(false)
+	m.switchGateways(func(g *gateways) { g.held = false })
 	for _, p := range m.all() {
 		p.proceed()
 	}

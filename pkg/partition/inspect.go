@@ -2,6 +2,7 @@ package partition
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net/netip"
 
@@ -23,10 +24,14 @@ func (p *Partition) ProbePeer(ctx context.Context, addr netip.Addr) (ipoib.LinkA
 	if err != nil {
 		return ipoib.LinkAddr{}, err
 	}
-	return instance.ProbePeer(ctx, addr)
+	prober, ok := instance.(ipoibInstance)
+	if !ok {
+		return ipoib.LinkAddr{}, errors.New("only IPoIB partitions can be probed: ping the peer from a pod")
+	}
+	return prober.ProbePeer(ctx, addr)
 }
 
-func (p *Partition) runningInstance() (*ipoib.Instance, error) {
+func (p *Partition) runningInstance() (instance, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.instance == nil {

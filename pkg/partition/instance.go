@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/ib-cni/ib-cni/pkg/hermon"
-	"github.com/ib-cni/ib-cni/pkg/ipoib"
 )
 
 const (
@@ -141,18 +140,17 @@ func (p *Partition) start(ctx context.Context) (err error) {
 	}
 	p.running.Push(func() error { return p.manager.engines.release(port) })
 
-	config := ipoib.Config{PKey: p.key.PKey, Mode: p.mode, Limits: p.bridge.limits(), Inheritance: p.inheritance}
-	if config.Uplinks, err = p.openSockets(len(engine.Workers)); err != nil {
+	uplinks, err := p.openSockets(len(engine.Workers))
+	if err != nil {
 		return err
 	}
 	p.running.Push(p.closeSockets)
 	// A start that fails must not wake the supervisor into the next one.
-	config.OnChange = func() {
+	instance, err := p.startInstance(ctx, engine, uplinks, func() {
 		if p.started.Load() {
 			p.nudge()
 		}
-	}
-	instance, err := ipoib.Start(ctx, engine, config)
+	})
 	if err != nil {
 		return err
 	}
@@ -163,10 +161,10 @@ func (p *Partition) start(ctx context.Context) (err error) {
 	p.mu.Lock()
 	p.instance = instance
 	p.restoreAddresses()
-	promiscuous := p.promiscuous
+	in, promiscuous := p.asIPoIB(), p.promiscuous
 	p.mu.Unlock()
-	if promiscuous {
-		if err := instance.SetPromiscuous(true); err != nil {
+	if promiscuous && in != nil {
+		if err := in.SetPromiscuous(true); err != nil {
 			p.log.WithError(err).Warn("The instance is not promiscuous")
 		}
 	}

@@ -1,5 +1,5 @@
 // Package partition is the kernel's side of one port and P_Key: a pinned network
-// namespace with a bridge, the uplink that an [ipoib.Instance] reads, the pods'
+// namespace with a bridge, the uplink that an IPoIB or EoIB instance reads, the pods'
 // ports and their source filters.
 //
 // What is in the kernel outlives both the instance and the process, so pods on one

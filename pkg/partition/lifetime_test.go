@@ -98,7 +98,7 @@ func TestCardFailsAndReturns(t *testing.T) {
 	instance := func() *ipoib.Instance {
 		a.partition.mu.Lock()
 		defer a.partition.mu.Unlock()
-		return a.partition.instance
+		return a.partition.asIPoIB()
 	}
 	failed := instance()
 	must(t, controls.FailDevice(a.key.GUID))

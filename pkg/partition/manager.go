@@ -25,6 +25,7 @@ type Config struct {
 	Registry *hermon.Registry // stays the caller's, to close after the Manager
 	Workers  int              // per port; zero for the default
 	Log      logrus.FieldLogger
+	Gateways []Gateway // see StartGateways
 	// OnVanish is told of an attachment whose link went without Detach, as it does
 	// with its namespace. It runs on a goroutine of its own and may call Detach.
 	OnVanish func(Key, Attachment)
@@ -34,10 +35,11 @@ type Config struct {
 
 // A Manager owns the node's partitions and the engines that they share.
 type Manager struct {
-	config  Config
-	host    *netdev.Namespace
-	engines engines
-	opening singleflight.Group
+	config   Config
+	host     *netdev.Namespace
+	engines  engines
+	opening  singleflight.Group
+	gateways gateways
 
 	mu         sync.Mutex
 	partitions map[Key]*Partition
@@ -58,6 +60,9 @@ func NewManager(config Config) (*Manager, error) {
 	}
 	m := &Manager{config: config, partitions: make(map[Key]*Partition)}
 	m.engines = engines{config: config, byPort: make(map[*hermon.Port]*engine)}
+	for _, wanted := range config.Gateways {
+		m.gateways.all = append(m.gateways.all, &gateway{Gateway: wanted})
+	}
 	err := os.MkdirAll(m.pinDir(), 0o700)
 	if err == nil && inContainer() {
 		err = requireSharedMount(m.pinDir())
@@ -87,6 +92,7 @@ func requireSharedMount(dir string) error {
 
 // Close lets go of every partition, and leaves namespaces and pods to the next agent.
 func (m *Manager) Close() error {
+	m.switchGateways(func(g *gateways) { g.wanted = false })
 	// Each waits for several RCU grace periods, which they can share.
 	var group errgroup.Group
 	for _, p := range m.all() {
@@ -110,9 +116,13 @@ func (m *Manager) find(key Key) *Partition {
 // Options are what the networks on one partition must agree on.
 type Options struct {
 	Mode ipoib.Mode `json:"mode"`
+	EoIB bool       `json:"eoib,omitempty"`
 }
 
 func (o Options) mode() ipoib.Mode {
+	if o.EoIB {
+		return ipoib.ModeDatagram
+	}
 	if o.Mode == "" {
 		return ipoib.ModeAuto
 	}
@@ -131,7 +141,10 @@ func (m *Manager) Open(ctx context.Context, key Key, options Options) (*Partitio
 		if err != nil {
 			return nil, err
 		}
-		if err := p.tend(ctx); err != nil {
+		if err = p.tend(ctx); err == nil {
+			err = p.instance.awaitStart(ctx)
+		}
+		if err != nil {
 			return nil, errors.Join(err, p.Close())
 		}
 		m.serve(p)
@@ -141,6 +154,9 @@ func (m *Manager) Open(ctx context.Context, key Key, options Options) (*Partitio
 		return nil, err
 	}
 	p := opened.(*Partition)
+	if p.ethernet != options.EoIB {
+		return nil, fmt.Errorf("%w: partition %s runs another link protocol for another network: give both the same link", ErrInvalid, key.PKey)
+	}
 	if p.mode != options.mode() {
 		return nil, fmt.Errorf("%w: mode is %q, but partition %s runs in mode %q for another network: give both the same mode", ErrInvalid, options.mode(), key.PKey, p.mode)
 	}

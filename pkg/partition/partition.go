@@ -6,12 +6,14 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/sirupsen/logrus"
 
+	"github.com/ib-cni/ib-cni/pkg/eoib"
 	"github.com/ib-cni/ib-cni/pkg/hermon"
 	"github.com/ib-cni/ib-cni/pkg/ipoib"
 	"github.com/ib-cni/ib-cni/pkg/partition/filter"
@@ -26,12 +28,13 @@ var (
 
 // A Partition is one P_Key on one port, with its pods.
 type Partition struct {
-	manager *Manager
-	key     Key
-	mode    ipoib.Mode
-	log     logrus.FieldLogger
-	bridge  *bridge
-	bridged *side
+	manager  *Manager
+	key      Key
+	mode     ipoib.Mode
+	ethernet bool // the link is EoIB
+	log      logrus.FieldLogger
+	bridge   *bridge
+	bridged  *side
 
 	ctx     context.Context // ends when the partition does
 	cancel  context.CancelFunc
@@ -47,7 +50,7 @@ type Partition struct {
 	tenure
 
 	mu          sync.Mutex
-	instance    *ipoib.Instance
+	instance    instance
 	portName    string
 	problem     error // why there is no instance
 	promiscuous bool
@@ -62,7 +65,7 @@ type Partition struct {
 // load takes over what the kernel has of a partition, and makes what it lacks.
 func (m *Manager) load(key Key, options Options, attachments []Attachment) (_ *Partition, gone []Attachment, err error) {
 	p := &Partition{
-		manager: m, key: key, mode: options.mode(), problem: errStarting,
+		manager: m, key: key, mode: options.mode(), ethernet: options.EoIB, problem: errStarting,
 		log:    m.config.Log.WithFields(logrus.Fields{"guid": key.GUID, "pkey": key.PKey}),
 		wake:   make(chan struct{}, 1),
 		pods:   make(map[string]*pod),
@@ -144,7 +147,7 @@ func (p *Partition) dismantle(remove bool) error {
 		for _, pod := range pods {
 			faults = append(faults, pod.side.Remove(pod.index()))
 		}
-		faults = append(faults, p.removeRouter(), netdev.Unpin(p.manager.pin(p.key)))
+		faults = append(faults, p.removeRouter(), netdev.Unpin(p.manager.pin(p.key)), os.RemoveAll(p.guestDir()))
 	}
 	for _, side := range sides {
 		faults = append(faults, side.filter.Close())
@@ -179,6 +182,7 @@ type Status struct {
 	Isolated bool              `json:"isolated"` // the port is a limited member
 	Filtered map[string]uint64 `json:"filtered"` // frames dropped by source filters, by reason
 	Instance *ipoib.Status     `json:"instance,omitempty"`
+	EoIB     *eoib.Status      `json:"eoib,omitempty"` // in place of Instance
 }
 
 // Status describes the partition now.
@@ -190,7 +194,7 @@ func (p *Partition) Status() Status {
 		status.Problem = err.Error()
 	}
 	if p.instance != nil {
-		status.Instance = new(p.instance.Status())
+		p.instance.describe(&status)
 	}
 	if p.ctx.Err() != nil {
 		return status
@@ -207,7 +211,7 @@ func (p *Partition) Status() Status {
 // SetPromiscuous has the instance join all of the partition's groups, or stop.
 func (p *Partition) SetPromiscuous(on bool) error {
 	p.mu.Lock()
-	instance, was := p.instance, p.promiscuous
+	instance, was := p.asIPoIB(), p.promiscuous
 	p.promiscuous = on
 	p.mu.Unlock()
 	if instance == nil {

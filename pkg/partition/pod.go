@@ -29,6 +29,7 @@ type Attachment struct {
 	LinkLocal netip.Addr     `json:"linkLocal,omitzero"`
 	Routes    []Route        `json:"routes,omitempty"`
 	Allowed   []netip.Prefix `json:"allowed,omitempty"`
+	Ethernet  *Ethernet      `json:"ethernet,omitempty"` // nil unless the link is EoIB
 }
 
 // A pod is a live attachment. Partition.mu guards what changes.
@@ -45,6 +46,7 @@ type pod struct {
 
 	// Of a pod that was given no address: those it has taken, and is being probed for.
 	taken, taking []netip.Addr
+	guests        guests
 
 	// A pod decides how often it changes its link or tries an address.
 	pace      *rate.Limiter
@@ -88,6 +90,9 @@ func (pod *pod) isGone() bool {
 // addresses returns those that are the pod's alone.
 func (pod *pod) addresses() []netip.Addr {
 	addresses := append(addrsOf(pod.Addresses), pod.taken...)
+	for _, lease := range pod.guests.Leases {
+		addresses = append(addresses, lease.Addr)
+	}
 	if pod.LinkLocal.IsValid() {
 		addresses = append(addresses, pod.LinkLocal)
 	}
@@ -95,7 +100,12 @@ func (pod *pod) addresses() []netip.Addr {
 }
 
 func (pod *pod) permit() filter.Port {
-	return filter.Port{MAC: pod.mac, Addresses: pod.addresses(), Allowed: pod.Allowed, Claims: pod.takesAddresses()}
+	port := filter.Port{MAC: pod.mac, Addresses: pod.addresses(), Allowed: pod.Allowed, Claims: pod.takesAddresses()}
+	if e := pod.Ethernet; e != nil {
+		port.Ethernet, port.DHCPServer, port.FurtherMACs = true, e.DHCPServer, pod.guests.MACs
+		port.Claims = port.Claims || len(e.AllowedMACs) > 0
+	}
+	return port
 }
 
 func addrsOf(prefixes []netip.Prefix) []netip.Addr {

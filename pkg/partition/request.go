@@ -34,6 +34,7 @@ type Request struct {
 	Addresses []netip.Prefix
 	Routes    []Route
 	Allowed   []netip.Prefix // what the pod may also source and answer for
+	Ethernet  *Ethernet      // set if, and only if, the partition's link is EoIB
 }
 
 func (r Request) validate() error {
@@ -45,7 +46,7 @@ func (r Request) validate() error {
 		return fmt.Errorf("%w: a routed pod needs an address: give subnets or an ipam plugin", ErrInvalid)
 	}
 	if r.MAC != (ipoib.MAC{}) {
-		if err := checkMAC(r.MAC); err != nil {
+		if err := checkMAC(r.MAC, r.Ethernet); err != nil {
 			return err
 		}
 	}
@@ -55,8 +56,8 @@ func (r Request) validate() error {
 	return nil
 }
 
-func checkMAC(mac ipoib.MAC) error {
-	if mac[0]&1 != 0 || ipoib.IsRemote(mac) {
+func checkMAC(mac ipoib.MAC, ethernet *Ethernet) error {
+	if mac.IsGroup() || ethernet == nil && ipoib.IsRemote(mac) {
 		return fmt.Errorf("%w: MAC %s is multicast, or of the kind that stands for hosts on the fabric: choose another", ErrInvalid, net.HardwareAddr(mac[:]))
 	}
 	return nil
@@ -93,6 +94,7 @@ func (p *Partition) admit(request Request) (_ *pod, err error) {
 		Link: filter.PodPrefix + strings.ToLower(rand.Text()[:10]), IfName: request.IfName, Routed: request.Routed,
 		MAC: net.HardwareAddr(mac[:]).String(), LinkLocal: newLinkLocal(request.Addresses),
 		Addresses: slices.Clone(request.Addresses), Routes: slices.Clone(request.Routes), Allowed: slices.Clone(request.Allowed),
+		Ethernet: request.Ethernet,
 	}
 	side, wish := p.bridged, request.MTU
 	switch {

@@ -71,6 +71,7 @@ func (p *Partition) adoptPods(s *side, attachments []Attachment) error {
 			if err != nil {
 				return err
 			}
+			p.adoptGuests(pod)
 			p.enrol(pod)
 			s.pods[attrs.Index], ports[attrs.Index] = pod, pod.permit()
 			p.reviewSoon(pod)

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ib-cni/ib-cni/pkg/ipoib"
+	"github.com/ib-cni/ib-cni/pkg/partition/filter"
 )
 
 // A pod that was given no address takes its own. The filter stops the first packets
@@ -19,21 +19,34 @@ const (
 // watchClaims needs p.mu.
 func (p *Partition) watchClaims(pod *pod) error {
 	s := pod.side
-	if len(s.claims) > 0 || p.held || !pod.takesAddresses() {
+	if len(s.claims) > 0 || p.held || !pod.permit().Claims {
 		return nil
 	}
-	watcher, err := s.filter.WatchClaims(p.addressTried)
+	watcher, err := s.filter.WatchClaims(p.claimTried)
 	if err == nil {
 		s.claims.Push(watcher.Close)
 	}
 	return err
 }
 
-func (p *Partition) addressTried(index int, addr netip.Addr) {
+func (p *Partition) claimTried(claim filter.Claim) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	pod, instance := p.bridged.pods[index], p.instance
-	if pod == nil || p.held || !pod.attached || instance == nil || len(pod.taken)+len(pod.taking) >= maxTaken ||
+	switch pod := p.bridged.pods[claim.Port]; {
+	case pod == nil || p.held || !pod.attached || p.instance == nil:
+	case pod.Ethernet != nil && !slices.Contains(pod.macs(), claim.MAC):
+		p.macTried(pod, claim.MAC)
+	case pod.takesAddresses():
+		for _, addr := range claim.Addresses {
+			p.addressTried(pod, addr)
+		}
+	}
+}
+
+// addressTried needs p.mu. On an Ethernet, it is for DHCP to give out IPv4 addresses.
+func (p *Partition) addressTried(pod *pod, addr netip.Addr) {
+	instance := p.instance
+	if pod.Ethernet != nil && addr.Is4() || len(pod.taken)+len(pod.taking) >= maxTaken ||
 		p.claims[addr] || p.isAssigned(addr) || !pod.pace.Allow() || p.isVirtual(addr) {
 		return
 	}
@@ -51,7 +64,7 @@ func (p *Partition) isVirtual(addr netip.Addr) bool {
 	return false
 }
 
-func (p *Partition) take(pod *pod, addr netip.Addr, instance *ipoib.Instance) {
+func (p *Partition) take(pod *pod, addr netip.Addr, instance instance) {
 	err := instance.Claim(p.ctx, addr, takeWindow)
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -78,6 +91,6 @@ func (p *Partition) take(pod *pod, addr netip.Addr, instance *ipoib.Instance) {
 	}
 	pod.taken = append(pod.taken, addr)
 	if p.instance != nil {
-		p.instance.Assign(addr, pod.mac)
+		p.instance.assignTaken(pod, addr)
 	}
 }

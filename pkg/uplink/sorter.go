@@ -17,7 +17,7 @@ import (
 const sinkSocket, firstQueueSocket = 0, 1
 
 // Offsets in struct __sk_buff.
-const skbLen, skbProtocol = 0, 16
+const skbLen, skbProtocol, skbVLANPresent = 0, 16, 20
 
 // Packet loads need the context in R6, and overwrite R0 to R5.
 const (
@@ -32,6 +32,8 @@ func loadSorter(backlogs *ebpf.Map) (*ebpf.Program, error) {
 		Name: "ib_cni_sorter", Type: ebpf.SocketFilter, License: "Apache-2.0",
 		Instructions: slices.Concat(
 			asm.Instructions{asm.Mov.Reg(regContext, asm.R1)},
+			// The kernel has taken the tag off another VLAN's frame, which would pass for ours.
+			asm.Instructions{asm.LoadMem(asm.R0, regContext, skbVLANPresent, asm.Word), asm.JNE.Imm(asm.R0, 0, "sink")},
 			chooseWorker(int32(backlogs.MaxEntries())),
 			findSender(),
 			findBacklog(backlogs),

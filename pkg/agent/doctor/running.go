@@ -33,6 +33,11 @@ func (e *examination) checkAgent(unreachable error) {
 	if !e.report.Ready && e.findings.Faults() == 0 {
 		e.fault("agent", e.report.Problem, "see that it has the cards that doctor has, and read its log")
 	}
+	for _, g := range e.report.Gateways {
+		if g.Problem != "" {
+			e.fault("agent", agent.GatewayName(g)+" does not serve: "+g.Problem, "it starts by itself once that is mended")
+		}
+	}
 	for _, p := range e.report.Partitions {
 		if !e.isExplained(p.Key) {
 			e.checkInstance(e.report.Name(p.Key), p)
@@ -41,6 +46,10 @@ func (e *examination) checkAgent(unreachable error) {
 }
 
 func (e *examination) checkInstance(name string, p partition.Status) {
+	if p.Problem == "" && p.EoIB != nil {
+		e.ok("agent", "%s is logged in to an EoIB gateway", name)
+		return
+	}
 	if p.Problem != "" || p.Instance == nil {
 		e.explained[p.Key] = true
 		e.fault("agent", name+" is cut off: "+p.Problem, "if this lasts, read the agent's log")

@@ -10,6 +10,7 @@ import (
 	socket "github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/ib-cni/ib-cni/pkg/ether"
 	"github.com/ib-cni/ib-cni/pkg/partition/netdev"
 )
 
@@ -23,6 +24,7 @@ const (
 
 	attrHeader  = 1 // starts with the EtherType
 	attrPort    = 6 // NFULA_IFINDEX_PHYSINDEV
+	attrSender  = 8 // a length, padding, and the MAC
 	attrPayload = 9
 )
 
@@ -35,20 +37,25 @@ const (
 
 func reportClaim() phrase {
 	limit := &expr.Limit{Type: expr.LimitTypePkts, Rate: reportsPerSecond, Unit: expr.LimitTimeSecond, Burst: reportsPerSecond}
-	return phrase{
-		inPort(first),
-		&expr.Lookup{SourceRegister: first, SetName: claimSet},
+	return append(portIn(claimSet),
 		&expr.Dynset{SrcRegKey: first, SetName: meterSet, Operation: unix.NFT_DYNSET_OP_UPDATE, Exprs: []expr.Any{limit}},
 		&expr.Log{
 			Key:   1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_SNAPLEN | 1<<unix.NFTA_LOG_QTHRESHOLD,
 			Group: claimGroup, Snaplen: claimSnaplen, QThreshold: 1,
 		},
-	}
+	)
+}
+
+// A Claim is what the sender of a dropped frame took for its own.
+type Claim struct {
+	Port      int
+	MAC       ether.MAC
+	Addresses []netip.Addr
 }
 
 // WatchClaims tells of the addresses that ports with Claims were stopped from
 // using. A report may be lost, but a pod that goes on trying causes another.
-func (f *Filter) WatchClaims(tried func(index int, addr netip.Addr)) (*netdev.Watcher, error) {
+func (f *Filter) WatchClaims(tried func(Claim)) (*netdev.Watcher, error) {
 	conn, err := socket.Dial(unix.NETLINK_NETFILTER, &socket.Config{NetNS: f.netns})
 	if err != nil {
 		return nil, explain(err)
@@ -72,22 +79,20 @@ func (f *Filter) WatchClaims(tried func(index int, addr netip.Addr)) (*netdev.Wa
 		if message.Header.Type != logPacket {
 			return
 		}
-		if index, addresses := parseReport(message.Data); index != 0 {
-			for _, addr := range addresses {
-				tried(index, addr)
-			}
+		if claim := parseReport(message.Data); claim.Port != 0 {
+			tried(claim)
 		}
 	}, func() {}), nil
 }
 
-func parseReport(data []byte) (index int, addresses []netip.Addr) {
+func parseReport(data []byte) (claim Claim) {
 	const headerLen = 4 // struct nfgenmsg
 	if len(data) < headerLen {
-		return 0, nil
+		return Claim{}
 	}
 	attributes, err := socket.NewAttributeDecoder(data[headerLen:])
 	if err != nil {
-		return 0, nil
+		return Claim{}
 	}
 	attributes.ByteOrder = binary.BigEndian
 	var header, packet []byte
@@ -96,15 +101,20 @@ func parseReport(data []byte) (index int, addresses []netip.Addr) {
 		case attrHeader:
 			header = attributes.Bytes()
 		case attrPort:
-			index = int(attributes.Uint32())
+			claim.Port = int(attributes.Uint32())
+		case attrSender:
+			if sender := attributes.Bytes(); len(sender) > 4 {
+				copy(claim.MAC[:], sender[4:])
+			}
 		case attrPayload:
 			packet = attributes.Bytes()
 		}
 	}
 	if len(header) < 2 {
-		return 0, nil
+		return Claim{}
 	}
-	return index, claimedBy(binary.BigEndian.Uint16(header), packet)
+	claim.Addresses = claimedBy(binary.BigEndian.Uint16(header), packet)
+	return claim
 }
 
 // claimedBy returns the unicast addresses that a packet's sender uses as its own.

@@ -46,8 +46,8 @@ var reports = []struct {
 
 func TestParseReport(t *testing.T) {
 	for _, test := range reports {
-		if index, got := parseReport(test.data); index != 7 || fmt.Sprint(got) != test.want {
-			t.Errorf("%x gives port %d and %v, want %s", test.data, index, got, test.want)
+		if got := parseReport(test.data); got.Port != 7 || fmt.Sprint(got.Addresses) != test.want {
+			t.Errorf("%x gives port %d and %v, want %s", test.data, got.Port, got.Addresses, test.want)
 		}
 	}
 }
@@ -57,8 +57,7 @@ func FuzzParseReport(f *testing.F) {
 		f.Add(test.data)
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		_, addresses := parseReport(data)
-		for _, addr := range addresses {
+		for _, addr := range parseReport(data).Addresses {
 			if !addr.IsValid() || addr.IsMulticast() || addr.IsUnspecified() || addr.IsLoopback() {
 				t.Errorf("a pod could claim %s", addr)
 			}

@@ -17,6 +17,8 @@ import (
 	"github.com/google/nftables"
 	socket "github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/ib-cni/ib-cni/pkg/ether"
 )
 
 // PodPrefix starts the name of every link that is filtered.
@@ -46,9 +48,10 @@ const (
 	OtherProtocol  Reason = "other_protocol"  // VLAN tags included
 	Malformed      Reason = "malformed"       // or with headers that hide what it is
 	Isolated       Reason = "limited_member"  // from pod to pod
+	DHCPServer     Reason = "dhcp_server"
 )
 
-var reasons = []Reason{SpoofedMAC, SpoofedAddress, RouterMessage, OtherProtocol, Malformed, Isolated}
+var reasons = []Reason{SpoofedMAC, SpoofedAddress, RouterMessage, OtherProtocol, Malformed, Isolated, DHCPServer}
 
 // A Port is what one pod may use. The zero value allows nothing.
 type Port struct {
@@ -57,6 +60,11 @@ type Port struct {
 	Allowed   []netip.Prefix
 	// Claims has other addresses that the pod tries reported to WatchClaims.
 	Claims bool
+
+	// Ethernet allows any EtherType but a VLAN tag, and a DHCP client. With Claims, other
+	// MACs are reported too.
+	Ethernet, DHCPServer bool
+	FurtherMACs          []ether.MAC
 }
 
 // A Filter is the table of one namespace. It stays in force after Close.

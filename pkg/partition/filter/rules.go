@@ -47,12 +47,14 @@ func (f *Filter) addRules() {
 	f.addOwnership("source4", ipv4, ipv4.sourceAddress())
 	f.addOwnership("source6", ipv6, ipv6.sourceAddress())
 	f.addOwnership("target6", ipv6, ndTarget)
+	f.addDHCP()
 	f.addIPv4()
 	f.addND()
 	f.addICMPv6()
 	f.addIPv6()
 	if f.kind == Bridged {
 		f.addARP()
+		f.addOtherFrames()
 		f.addBridgeHooks()
 	} else {
 		rule := f.hook("prerouting", nftables.ChainHookPrerouting)
@@ -67,11 +69,11 @@ func (f *Filter) addRules() {
 
 func (f *Filter) addBridgeHooks() {
 	rule := f.subchain("frame")
-	rule(ethernet(6, 6).notIn(macSet, inPort), drop(SpoofedMAC))
+	rule(ethernet(6, 6).notIn(macSet, inPort), goTo("unknown_mac"))
 	rule(etherType.is(0x08, 0x00), goTo("ipv4"))
 	rule(isIPv6, goTo("ipv6"))
 	rule(etherType.is(0x08, 0x06), goTo("arp"))
-	rule(drop(OtherProtocol))
+	rule(goTo("other_protocol"))
 	f.hook("prerouting", nftables.ChainHookPrerouting)(fromPod, goTo("frame"))
 
 	rule = f.hook("forward", nftables.ChainHookForward)
@@ -125,6 +127,7 @@ func (f *Filter) addIPv4() {
 	rule = f.subchain("ipv4")
 	rule(protocol.is(unix.IPPROTO_ICMP), goTo("icmp4"))
 	rule(protocol.is(unix.IPPROTO_IGMP), ipv4.noSource(), accept)
+	rule(checkDHCP("dhcp4")...)
 	rule(protocol.exists(), goTo("source4"))
 	rule(drop(Malformed))
 }
@@ -132,6 +135,7 @@ func (f *Filter) addIPv4() {
 func (f *Filter) addIPv6() {
 	rule := f.subchain("ipv6")
 	rule(nextHeader.is(unix.IPPROTO_TCP), goTo("source6"))
+	rule(checkDHCP("dhcp6")...)
 	rule(nextHeader.is(unix.IPPROTO_UDP), goTo("source6"))
 	// Headers behind a fragment header could push the ICMP type out of the first
 	// fragment, and out of sight.

@@ -15,10 +15,12 @@ import (
 
 // Every key starts with the index of a pod's port.
 const (
-	macSet     = "macs"
-	hairpinSet = "hairpins" // each port paired with itself
-	claimSet   = "claimants"
-	meterSet   = "claim_rates" // filled by the kernel
+	macSet        = "macs"
+	hairpinSet    = "hairpins" // each port paired with itself
+	claimSet      = "claimants"
+	ethernetSet   = "ethernets"
+	dhcpServerSet = "dhcp_servers"
+	meterSet      = "claim_rates" // filled by the kernel
 )
 
 // A family holds what differs between IPv4 and IPv6.
@@ -54,6 +56,8 @@ func (f *Filter) addSets() error {
 		pair(ipv4.allowed, ipv4.kind, true),
 		pair(ipv6.allowed, ipv6.kind, true),
 		{Name: claimSet, KeyType: nftables.TypeIFIndex},
+		{Name: ethernetSet, KeyType: nftables.TypeIFIndex},
+		{Name: dhcpServerSet, KeyType: nftables.TypeIFIndex},
 		{Name: meterSet, KeyType: nftables.TypeIFIndex, Dynamic: true, HasTimeout: true, Timeout: time.Minute},
 	} {
 		// Left to itself, the library takes IDs from a global counter without a lock.
@@ -68,12 +72,14 @@ type element struct{ set, key, end string }
 
 func (p Port) elements(index int) []element {
 	port := string(binary.NativeEndian.AppendUint32(nil, uint32(index)))
-	elements := []element{
-		{set: macSet, key: port + string(p.MAC[:]) + "\x00\x00"}, // padded to whole registers
-		{set: hairpinSet, key: port + port},
+	elements := []element{{set: hairpinSet, key: port + port}}
+	for _, mac := range append(slices.Clip(p.FurtherMACs), p.MAC) {
+		elements = append(elements, element{set: macSet, key: port + string(mac[:]) + "\x00\x00"}) // padded to whole registers
 	}
-	if p.Claims {
-		elements = append(elements, element{set: claimSet, key: port})
+	for set, isIn := range map[string]bool{claimSet: p.Claims, ethernetSet: p.Ethernet, dhcpServerSet: p.DHCPServer} {
+		if isIn {
+			elements = append(elements, element{set: set, key: port})
+		}
 	}
 	for _, addr := range p.Addresses {
 		elements = append(elements, element{set: familyOf(addr).owned, key: port + string(addr.AsSlice())})
