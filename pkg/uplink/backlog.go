@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math/bits"
 	"sync/atomic"
 	"unsafe"
 
@@ -29,26 +30,35 @@ const (
 	queuesPerWorker
 )
 
-const (
-	// senders are told apart by the low bits of their IP address.
-	senders = 1024
-	// frameCost is added to each frame's length, so that a limit in bytes keeps the
-	// rings from filling too.
-	frameCost    = 3 << 10
-	expressShare = 32 << 10
-)
+// senders are told apart by the low bits of their IP address.
+const senders = 1024
+
+// A layout sizes a worker's queues. Rings are locked memory, so a link's workers split
+// its slots, up to four ways. Each queue still takes as many bytes of large frames.
+type layout struct{ split int32 }
+
+func layoutFor(workers int) layout { return layout{split: 1 << min(bits.Len(uint(workers-1)), 2)} }
+
+func (l layout) slots(queue int) int {
+	return [queuesPerWorker]int{express: 1024, bulk: 4096}[queue] / int(l.split)
+}
+
+// frameCost is added to each frame's length, so that a limit in bytes keeps the
+// rings from filling too.
+func (l layout) frameCost() int32 { return 3 << 10 * l.split }
+
+func (l layout) expressShare() int32 { return 32 << 10 * l.split }
+
+// capacity is in cost. A few slots are spare for processors that sort at once.
+func (l layout) capacity(queue int) int32 { return int32(l.slots(queue)-64) * l.frameCost() }
 
 var (
-	ringSlots = [queuesPerWorker]int{express: 1024, bulk: 4096}
 	// senderAt is where the last two bytes of the sender's address are.
 	senderAt = [...]struct {
 		etherType uint16
 		offset    int32
 	}{{unix.ETH_P_IP, 14}, {unix.ETH_P_IPV6, 22}, {unix.ETH_P_ARP, 16}}
 )
-
-// capacity is in cost. A few slots are spare for processors that sort at once.
-func capacity(queue int) int32 { return int32(ringSlots[queue]-64) * frameCost }
 
 // A backlog is what the sorter and one worker share. Being kept by the kernel, it
 // also tells a process that takes the sockets over where to go on reading.

@@ -38,7 +38,7 @@ func Open(ifindex, workers int) (_ *Group, err error) {
 	}
 	var rings errgroup.Group // each waits for an RCU grace period, which they can share
 	for number, fd := range g.fds[firstQueueSocket:] {
-		rings.Go(func() error { return configureQueue(fd, number%queuesPerWorker) })
+		rings.Go(func() error { return layoutFor(workers).configureQueue(fd, number%queuesPerWorker) })
 	}
 	if err := rings.Wait(); err != nil {
 		return nil, err
@@ -82,11 +82,12 @@ func (g *Group) listen(ifindex int) error {
 }
 
 func (g *Group) mapSockets() error {
-	for worker := range int(g.backlogs.array.MaxEntries()) {
+	workers := int(g.backlogs.array.MaxEntries())
+	for worker := range workers {
 		s := &Socket{backlog: g.backlogs.of(worker)}
 		g.Sockets = append(g.Sockets, s)
 		for kind := range s.queues {
-			if err := s.queues[kind].open(g.fds[firstQueueSocket+worker*queuesPerWorker+kind], kind, s.backlog); err != nil {
+			if err := s.queues[kind].open(g.fds[firstQueueSocket+worker*queuesPerWorker+kind], kind, layoutFor(workers), s.backlog); err != nil {
 				return err
 			}
 		}

@@ -19,11 +19,12 @@ var errOutOfStep = errors.New("a frame noted in the ring was not in the socket's
 
 // A queue is one packet socket with its ring.
 type queue struct {
-	fd      int
-	kind    int
-	slots   []slot
-	backlog *backlog
-	reads   messages
+	fd        int
+	kind      int
+	frameCost int32
+	slots     []slot
+	backlog   *backlog
+	reads     messages
 	// losing is set when the kernel has dropped frames that the sorter had counted.
 	losing bool
 }
@@ -33,13 +34,13 @@ type slot struct {
 	_ [slotSize - unix.SizeofTpacket2Hdr]byte
 }
 
-func configureQueue(fd, kind int) error {
-	block, slots := unix.Getpagesize(), ringSlots[kind]
+func (l layout) configureQueue(fd, kind int) error {
+	block, slots := unix.Getpagesize(), l.slots(kind)
 	return errors.Join(
 		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1),
 		// The kernel doubles these for its overhead, and takes memory only as frames wait.
-		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, int(capacity(kind))),
-		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, int(capacity(kind))),
+		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, int(l.capacity(kind))),
+		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, int(l.capacity(kind))),
 		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VERSION, unix.TPACKET_V2),
 		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_COPY_THRESH, 1),
 		unix.SetsockoptTpacketReq(fd, unix.SOL_PACKET, unix.PACKET_RX_RING, &unix.TpacketReq{
@@ -48,10 +49,10 @@ func configureQueue(fd, kind int) error {
 	)
 }
 
-func (q *queue) open(fd, kind int, backlog *backlog) error {
-	memory, err := unix.MmapPtr(fd, 0, nil, uintptr(ringSlots[kind]*slotSize), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+func (q *queue) open(fd, kind int, l layout, backlog *backlog) error {
+	memory, err := unix.MmapPtr(fd, 0, nil, uintptr(l.slots(kind)*slotSize), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err == nil {
-		*q = queue{fd: fd, kind: kind, slots: unsafe.Slice((*slot)(memory), ringSlots[kind]), backlog: backlog}
+		*q = queue{fd: fd, kind: kind, frameCost: l.frameCost(), slots: unsafe.Slice((*slot)(memory), l.slots(kind)), backlog: backlog}
 	}
 	return err
 }
@@ -116,7 +117,7 @@ func (q *queue) advance(n int) {
 			}
 			sender, cost = next, 0
 		}
-		cost += int32(s.Len) - int32(s.Net-s.Mac) + frameCost
+		cost += int32(s.Len) - int32(s.Net-s.Mac) + q.frameCost
 		q.losing = q.losing || s.Status&unix.TP_STATUS_LOSING != 0
 		atomic.StoreUint32(&s.Status, unix.TP_STATUS_KERNEL)
 	}

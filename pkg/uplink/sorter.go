@@ -37,7 +37,7 @@ func loadSorter(backlogs *ebpf.Map) (*ebpf.Program, error) {
 			chooseWorker(int32(backlogs.MaxEntries())),
 			findSender(),
 			findBacklog(backlogs),
-			chooseQueue(),
+			chooseQueue(layoutFor(int(backlogs.MaxEntries()))),
 		),
 	})
 	if err != nil {
@@ -118,7 +118,7 @@ func findBacklog(backlogs *ebpf.Map) asm.Instructions {
 }
 
 // chooseQueue applies the rules in backlog.go.
-func chooseQueue() asm.Instructions {
+func chooseQueue(l layout) asm.Instructions {
 	const regCost, regOwn, regTotal = asm.R1, asm.R2, asm.R3
 	own := func(queue int) int16 { return int16(unsafe.Offsetof(backlog{}.sender)) + int16(4*queue) }
 	total := func(queue int) int16 { return int16(unsafe.Offsetof(backlog{}.total)) + int16(4*queue) }
@@ -136,15 +136,15 @@ func chooseQueue() asm.Instructions {
 	}
 	return slices.Concat(
 		asm.Instructions{
-			asm.LoadMem(regCost, regContext, skbLen, asm.Word), asm.Add.Imm(regCost, frameCost),
+			asm.LoadMem(regCost, regContext, skbLen, asm.Word), asm.Add.Imm(regCost, l.frameCost()),
 			asm.LoadMem(regOwn, regSender, own(bulk), asm.Word), asm.JSGT.Imm32(regOwn, 0, "bulk"),
-			asm.LoadMem(regTotal, regSender, own(express), asm.Word), asm.JSGT.Imm32(regTotal, expressShare, "bulk"),
-			asm.LoadMem(regTotal, regBacklog, total(express), asm.Word), asm.JSGT.Imm32(regTotal, capacity(express), "bulk"),
+			asm.LoadMem(regTotal, regSender, own(express), asm.Word), asm.JSGT.Imm32(regTotal, l.expressShare(), "bulk"),
+			asm.LoadMem(regTotal, regBacklog, total(express), asm.Word), asm.JSGT.Imm32(regTotal, l.capacity(express), "bulk"),
 		},
 		enqueue(express),
 		asm.Instructions{
 			asm.LoadMem(regTotal, regBacklog, total(bulk), asm.Word).WithSymbol("bulk"),
-			asm.Add.Reg32(regTotal, regOwn), asm.JSGT.Imm32(regTotal, capacity(bulk), "refuse"),
+			asm.Add.Reg32(regTotal, regOwn), asm.JSGT.Imm32(regTotal, l.capacity(bulk), "refuse"),
 		},
 		enqueue(bulk),
 		asm.Instructions{
