@@ -111,17 +111,19 @@ func (m *member) serve(ctx context.Context, running *agent.Agent) (err error) {
 func (m *member) uninstall(running *agent.Agent) error {
 	m.Log.Info("Removing ib-cni from the node")
 	pods := len(running.Report().Pods)
-	if err := errors.Join(m.Dirs.RemoveConfigList(), running.Dismantle(), running.Close()); err != nil {
+	// ib-cni may have been installed again at once, and the new agent needs the files.
+	err := running.Dismantle()
+	if errors.Is(err, agent.ErrSuperseded) {
+		return nil
+	}
+	if err := errors.Join(err, m.Dirs.RemoveConfigList(), running.Close()); err != nil {
 		return err
 	}
-	entries, err := os.ReadDir(m.RunDir)
-	faults := []error{err}
-	for _, entry := range entries {
-		faults = append(faults, os.RemoveAll(filepath.Join(m.RunDir, entry.Name())))
-	}
-	if pods > 0 {
-		m.Log.WithField("pods", pods).Warn("Leaving the plugin, without which the runtime could not end the pods that were still attached")
-		return errors.Join(faults...)
-	}
-	return errors.Join(append(faults, m.Dirs.RemovePlugin())...)
+	return agent.Erase(m.RunDir, func() error {
+		if pods > 0 {
+			m.Log.WithField("pods", pods).Warn("Leaving the plugin, without which the runtime could not end the pods that were still attached")
+			return nil
+		}
+		return m.Dirs.RemovePlugin()
+	})
 }

@@ -2,7 +2,6 @@ package agent
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"net/netip"
 	"slices"
@@ -101,16 +100,4 @@ func (b *book) follow(s *stock) {
 		}
 		return !ours
 	})
-}
-
-// Dismantle takes every pod's interface and every partition off the node.
-func (a *Agent) Dismantle() error {
-	faults := []error{a.stopListening(), a.Unanchor()}
-	for _, at := range a.allAttachments() {
-		faults = append(faults, a.del(a.ctx, at.Key.ID()))
-	}
-	for _, site := range a.allSites() {
-		faults = append(faults, a.closeIfIdle(site))
-	}
-	return errors.Join(faults...)
 }

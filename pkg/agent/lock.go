@@ -22,7 +22,7 @@ func openRunLock(runDir string) (runLock, error) {
 }
 
 // takeIfFree reports whether nobody else had the lock.
-func (l runLock) takeIfFree() (bool, error) {
+func (l *runLock) takeIfFree() (bool, error) {
 	// Unlike F_SETLK, this also sees an agent in the same process.
 	holder := unix.Flock_t{Type: unix.F_WRLCK}
 	if err := l.control(unix.F_OFD_GETLK, &holder); err != nil || holder.Type != unix.F_UNLCK {
@@ -34,7 +34,21 @@ func (l runLock) takeIfFree() (bool, error) {
 	case err != nil:
 		return false, err
 	}
-	return true, l.share()
+	var file unix.Stat_t
+	if err := unix.Fstat(int(l.Fd()), &file); err != nil {
+		return false, err
+	}
+	if file.Nlink > 0 {
+		return true, l.share()
+	}
+	// Erase removed the file while we waited, and no later agent would see this lock.
+	anew, err := openRunLock(filepath.Dir(l.Name()))
+	if err != nil {
+		return false, err
+	}
+	l.Close()
+	*l = anew
+	return l.takeIfFree()
 }
 
 func (l runLock) share() error { return l.control(unix.F_SETLK, &unix.Flock_t{Type: unix.F_RDLCK}) }
