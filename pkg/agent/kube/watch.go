@@ -78,26 +78,37 @@ func (w watcher) trim(object any) (any, error) {
 	return whole, nil
 }
 
-// A removal follows the definition of AddressBlock. That goes with an uninstall and
-// with nothing else, which is how the end of the last agent differs from a rollout.
+// uninstallWithin is how long after the definition an uninstall may end an agent. A
+// definition that went earlier went by itself, and a stop must not cost pods their links.
+const uninstallWithin = 10 * time.Minute
+
+// A removal follows the definition of AddressBlock. That goes with an uninstall,
+// which is how the end of the last agent differs from a rollout.
 type removal struct {
 	mu      sync.Mutex
-	removed bool
+	began   time.Time // zero while the definition stands
 	changed bell
 }
 
 func newRemoval() *removal { return &removal{changed: newBell()} }
 
+func (r *removal) note(definition *unstructured.Unstructured, exists bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case exists && definition.GetDeletionTimestamp() == nil:
+		r.began = time.Time{}
+	case r.began.IsZero():
+		r.began = time.Now()
+	}
+	r.changed.ring()
+}
+
 func (c *Cluster) watchDefinition(ctx context.Context) {
 	c.follow(ctx, watcher{
 		resource: schema.GroupVersionResource{Group: "apiextensions.k8s.io", Version: "v1", Resource: "customresourcedefinitions"},
 		fields:   "metadata.name=" + BlockResource.GroupResource().String(),
-		changed: func(definition *unstructured.Unstructured, exists bool) {
-			c.removal.mu.Lock()
-			defer c.removal.mu.Unlock()
-			c.removal.removed = !exists || definition.GetDeletionTimestamp() != nil
-			c.removal.changed.ring()
-		},
+		changed:  c.removal.note,
 	})
 }
 
@@ -108,7 +119,7 @@ func (c *Cluster) Uninstalled(ctx context.Context, patience time.Duration) bool 
 	defer cancel()
 	for {
 		c.removal.mu.Lock()
-		removed := c.removal.removed
+		removed := time.Since(c.removal.began) < uninstallWithin
 		c.removal.mu.Unlock()
 		if removed || !c.removal.changed.wait(ctx, patience) {
 			return removed
