@@ -19,7 +19,9 @@ import (
 
 const (
 	// repeatAfter keeps a lasting fault in sight: the API server drops events after an hour.
-	repeatAfter   = 30 * time.Minute
+	repeatAfter = 30 * time.Minute
+	// retryAfter takes its place for an event that did not reach the API server.
+	retryAfter    = time.Minute
 	maxRemembered = 1024
 	maxQueued     = 64
 	maxMessageLen = 1024
@@ -66,6 +68,13 @@ func (e *events) forget(topic string) {
 	e.said.Remove(topic)
 }
 
+// retry lets a topic be news again soon, and not at once: every node may be failing alike.
+func (e *events) retry(topic string) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.said.Add(topic, time.Now().Add(retryAfter-repeatAfter))
+}
+
 func (ev event) topic() string { return fmt.Sprint(ev) }
 
 // post reports whether the event is news.
@@ -100,6 +109,7 @@ func (e *events) send(ctx context.Context, client dynamic.Interface) {
 			_, err := client.Resource(eventResource).Namespace(object.GetNamespace()).Create(request, object, metav1.CreateOptions{})
 			cancel()
 			if err != nil {
+				e.retry(ev.topic())
 				e.log.WithError(err).WithField("reason", ev.reason).Debug("Cannot post an event")
 			}
 		}
