@@ -22,9 +22,11 @@ import (
 const (
 	minBackoff = time.Second
 	maxBackoff = 30 * time.Second
-	// How long a search that found nothing stands: for an ADD that waits, and otherwise.
-	searchAgainForPod = 2 * time.Second
-	searchAgain       = time.Minute
+	// How long a search that found nothing stands: for an ADD that waits, for a lost
+	// block, and for the reserve. In a full subnet, every node lists every block for that.
+	searchAgainForPod     = 2 * time.Second
+	searchAgain           = time.Minute
+	searchAgainForReserve = 15 * time.Minute
 )
 
 // A holder keeps the node's blocks. One loop makes every request, so its own creations

@@ -266,3 +266,28 @@ func TestExcludedBlocksAndSmallSubnets(t *testing.T) {
 		}
 	})
 }
+
+func TestAFullSubnetIsSeldomSearchedForTheReserve(t *testing.T) {
+	withRig(t, "10.0.0.0/20", func(r *rig) {
+		own := r.add(1)
+		r.set(func() {
+			for b := range demandsOf(testPKey, r.network)[0].candidates() {
+				r.ours[b] = b == own
+			}
+			r.requests = 0
+		})
+		r.add(20)
+		time.Sleep(time.Hour)
+		r.set(func() {
+			if r.requests > 5*(blindTries+1) {
+				r.Errorf("%d requests in an hour", r.requests)
+			}
+			clear(r.ours)
+			r.ours[own] = true
+		})
+		time.Sleep(searchAgainForPod)
+		if err := (source{r.holder, demandsOf(testPKey, r.network)}).Grow(r.Context(), own.CIDR.Addr()); err != nil {
+			r.Errorf("a pod that waits got %v", err)
+		}
+	})
+}

@@ -15,7 +15,7 @@ import (
 // restock keeps lowWater addresses free for each network that has pods, and marks the
 // blocks that are in use or make up that reserve.
 func (h *holder) restock(ctx context.Context, usage map[ib.PKey]agent.Usage) error {
-	maps.DeleteFunc(h.inVain, func(_ string, when time.Time) bool { return time.Since(when) > searchAgain })
+	maps.DeleteFunc(h.inVain, func(_ string, when time.Time) bool { return time.Since(when) > searchAgainForReserve })
 	h.markUsed(h.where(func(b block, _ holding) bool { return isUsed(b, usage) })...)
 	for pkey, use := range usage {
 		taken := takenSet(use)
@@ -33,7 +33,7 @@ func (h *holder) restock(ctx context.Context, usage map[ib.PKey]agent.Usage) err
 				if free >= lowWater {
 					continue
 				}
-				if err := h.claim(ctx, d, searchAgain); err != nil && !errors.Is(err, ipam.ErrExhausted) {
+				if err := h.claim(ctx, d, searchAgainForReserve); err != nil && !errors.Is(err, ipam.ErrExhausted) {
 					return err
 				}
 			}
