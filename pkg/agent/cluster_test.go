@@ -80,6 +80,16 @@ func TestAWithdrawnBlockGivesNoMoreAddresses(t *testing.T) {
 	h.want(h.add("c", shared), "10.0.2.2/27")
 }
 
+func TestALostBlockCostsNoPodAnIPFamily(t *testing.T) {
+	const dualStack = `"subnets":["10.0.0.0/16","fd00::/64"]`
+	h, c := newClusterHarness(t, "fd00::/123")
+	h.wantError(h.try(api.Add, "a", dualStack), types.ErrTryAgainLater, "10.0.0.0/16")
+	c.mu.Lock()
+	c.Ranges = append(c.Ranges, netip.MustParsePrefix("10.0.1.0/27"))
+	c.mu.Unlock()
+	h.want(h.add("a", dualStack), "10.0.1.1/27,fd00::1/123")
+}
+
 func TestAForbiddenPodOpensNoPartition(t *testing.T) {
 	h, c := newClusterHarness(t, "10.0.1.0/27")
 	h.set(func() { h.portDown = true }) // so that opening would fail otherwise

@@ -50,6 +50,14 @@ func (a *Agent) planFor(ctx context.Context, s *site, network *api.Network) (*pl
 	if len(blocks) == 0 {
 		return nil, fmt.Errorf("%w: this node holds no block of %v", ipam.ErrExhausted, network.Subnets)
 	}
+	// The plan is kept, so a family whose block has just been lost would be missing for good.
+	if network.Attach == api.Bridged && len(network.Ranges) == 0 {
+		for _, subnet := range network.Subnets {
+			if !slices.ContainsFunc(blocks, func(block ipam.Block) bool { return block.Range.Addr().Is4() == subnet.Addr().Is4() }) {
+				return nil, fmt.Errorf("%w: this node has just lost its block of %v", partition.ErrTryLater, subnet)
+			}
+		}
+	}
 	return s.book.plan(name, func(space *ipam.Space) *plan {
 		p := new(plan)
 		for _, block := range blocks {
