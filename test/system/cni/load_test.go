@@ -87,7 +87,7 @@ func TestAThousandCyclesStayFlat(t *testing.T) {
 	}
 	cycle(0, warmUp)
 	descriptors, kib := usage(t, node)
-	cycle(warmUp, cycles)
+	cycle(warmUp, warmUp+cycles)
 	// Up to 64 spare IPv6 addresses have a group and two files each. This is not waited
 	// for: groups that merely expire use up the subnet's multicast LIDs meanwhile.
 	if groups := memberships(t, node); len(groups) > 2*3*64 {
