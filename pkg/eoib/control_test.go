@@ -2,6 +2,7 @@ package eoib
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strings"
 	"sync"
@@ -12,6 +13,9 @@ import (
 	"github.com/ib-cni/ib-cni/pkg/ether"
 	"github.com/ib-cni/ib-cni/pkg/fabric"
 	"github.com/ib-cni/ib-cni/pkg/fabric/fabrictest"
+	"github.com/ib-cni/ib-cni/pkg/hermon"
+	"github.com/ib-cni/ib-cni/pkg/ib"
+	"github.com/ib-cni/ib-cni/pkg/subnet"
 )
 
 func awaitProblem(t *testing.T, health func() error, text string) {
@@ -40,10 +44,10 @@ func TestLogoutAndSilenceRemoveAVNIC(t *testing.T) {
 	f, _, a, b := startHub(t)
 	b.Logout(b.mac)
 	a.awaitPeer(b.mac, false)
-	must(t, f.SetLink(b.end.guid, false))
+	must(t, f.SetLink(b.guid, false))
 	a.awaitPeer(b.nodeMAC, false)
 	must(t, b.Login(b.mac))
-	must(t, f.SetLink(b.end.guid, true))
+	must(t, f.SetLink(b.guid, true))
 	talk(a.end, b.end)
 }
 
@@ -132,11 +136,11 @@ func TestUpdatesWaitForTheTable(t *testing.T) {
 
 func TestFramesFlowWhileTheGatewayIsAway(t *testing.T) {
 	f, g, a, b := startHub(t)
-	must(t, f.SetLink(g.end.guid, false))
+	must(t, f.SetLink(g.guid, false))
 	awaitProblem(t, a.Health, "gateway")
 	eventually(t, "the gateway is aged out", func() bool { return len(a.Status().Gateways) == 0 })
 	talk(a.end, b.end)
-	must(t, f.SetLink(g.end.guid, true))
+	must(t, f.SetLink(g.guid, true))
 	talk(b.end, g.end)
 }
 
@@ -145,10 +149,10 @@ func TestTheStandbyTakesOverAndStays(t *testing.T) {
 	second := startGateway(t, f, 10)
 	second.awaitState(StateStandby)
 	awaitDrop(t, &second.station, dropStandby, func() { second.put(second.frameTo(ether.Broadcast)) })
-	must(t, f.SetLink(first.end.guid, false))
+	must(t, f.SetLink(first.guid, false))
 	talk(a.end, second.end)
 	talk(a.end, b.end)
-	must(t, f.SetLink(first.end.guid, true))
+	must(t, f.SetLink(first.guid, true))
 	eventually(t, "one is active", func() bool { return first.Health() == nil && first.Status().State != second.Status().State })
 }
 
@@ -178,15 +182,47 @@ func TestFaultsHeal(t *testing.T) {
 	for _, fault := range []func() error{
 		func() error { return f.RestartSM(fabric.Restart{}) },
 		func() error { return f.RestartSM(fabric.Restart{Silent: true, NewLID: true}) },
-		func() error { return f.ChangeLID(a.end.guid) },
-		func() error { return f.ChangeLID(g.end.guid) },
-		func() error { return f.FailQPs(a.end.guid) },
-		func() error { return f.FailQPs(g.end.guid) },
+		func() error { return f.ChangeLID(a.guid) },
+		func() error { return f.ChangeLID(g.guid) },
+		func() error { return f.FailQPs(a.guid) },
+		func() error { return f.FailQPs(g.guid) },
 	} {
 		must(t, fault())
 		talk(a.end, b.end)
 		talk(a.end, g.end)
 	}
-	b.end.stop()
+	b.stop()
 	talk(a.end, startHost(t, f, 2).end)
+}
+
+func TestIdleAddressHandlesAreFreed(t *testing.T) {
+	_, g, a, b := startHub(t)
+	count := func() (n int) {
+		a.change(func() { n, a.handles.swept = len(a.handles.byRoute), time.Time{} })
+		return n
+	}
+	a.change(func() {
+		for lid := range ib.LID(100) {
+			a.target(endpoint{1000 + lid, 7}, 0, fip.DataQKey)
+		}
+	})
+	eventually(t, "the handles are swept", func() bool { return count() < 100 })
+	talk(a.end, b.end)
+	talk(a.end, g.end)
+}
+
+type describedPort struct {
+	subnet.Port
+	info hermon.PortInfo
+}
+
+func (p describedPort) Info() hermon.PortInfo { return p.info }
+func (describedPort) String() string          { return "mlx5_0:1" }
+
+func TestPortsThatNeedGIDsAreRefused(t *testing.T) {
+	for want, info := range map[string]hermon.PortInfo{"RoCE": {RoCE: true, NeedsGRH: true}, "global route header": {NeedsGRH: true}} {
+		if err := CheckPort(describedPort{info: info}); !errors.Is(err, ErrUnsupportedPort) || !strings.Contains(err.Error(), want) {
+			t.Errorf("%+v gave %v", info, err)
+		}
+	}
 }

@@ -20,8 +20,8 @@ import (
 
 	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/ether"
-	"github.com/ib-cni/ib-cni/pkg/hermon"
 	"github.com/ib-cni/ib-cni/pkg/ib"
+	"github.com/ib-cni/ib-cni/pkg/subnet"
 )
 
 // What pods, hosts and gateways can make a station hold. docs/eoib.md gives the same figures.
@@ -43,7 +43,7 @@ const (
 var ErrUnsupportedPort = errors.New("EoIB addresses ports by LID alone")
 
 // CheckPort returns why EoIB can never run on a port, or nil.
-func CheckPort(port *hermon.Port) error {
+func CheckPort(port subnet.Port) error {
 	switch info := port.Info(); {
 	case info.RoCE:
 		return fmt.Errorf(`%w, and %s is a RoCE port, which has none: use "link": "ipoib", or the Ethernet itself`, ErrUnsupportedPort, port)

@@ -26,7 +26,7 @@ func TestFramesCross(t *testing.T) {
 	if got := a.MTU(); got != 2048-18 {
 		t.Errorf("the MTU is %d", got)
 	}
-	a.delivers(b.end, ethernetFrame(b.end.mac, a.end.mac, experimental, make([]byte, a.MTU())))
+	a.delivers(b.end, ethernetFrame(b.mac, a.mac, experimental, make([]byte, a.MTU())))
 }
 
 func TestDropsHaveTheirReasons(t *testing.T) {
@@ -88,7 +88,7 @@ func TestLargeFramesAreCutAndPutTogether(t *testing.T) {
 
 func TestFramesAllocateNothing(t *testing.T) {
 	_, g, a, b := startHub(t)
-	g.end.stop() // its messages would be counted
+	g.stop() // its messages would be counted
 	frame, l := gsoFrame(t, a.mac, b.mac, make([]byte, 4000)), a.lanes[0]
 	arriving := append(be.AppendUint32(nil, plainData), dhcpFrame(t, b.mac, a.mac, layers.DHCPMsgTypeOffer)...)
 	for _, h := range []*host{a, b} { // the test's own uplinks keep copies
