@@ -13,6 +13,7 @@ import (
 
 const (
 	defaultMTU     = 2044
+	ethernetMTU    = defaultMTU - 14 // what the same datagrams hold beside an Ethernet header
 	largestMTU     = 4092
 	crowdSize      = 249
 	partitionCount = 16
@@ -26,7 +27,8 @@ type path struct {
 	nodes  int
 	// senders is how many client pods each node but the last has, if not two.
 	senders int
-	mtu     int // if not defaultMTU
+	mtu     int  // if not defaultMTU
+	gateway bool // whether the first node is an EoIB gateway
 	// config returns the network config of the node with that number, from 1.
 	config func(b *bed, node int) string
 	// finish does what is left once the pods are attached.
@@ -36,6 +38,7 @@ type path struct {
 var (
 	connected   = &path{name: "connected", fabric: true, nodes: 2, config: ourConfig("")}
 	datagram    = &path{name: "datagram", fabric: true, nodes: 2, config: ourConfig(`"mode": "datagram",`)}
+	ethernet    = &path{name: "eoib", fabric: true, nodes: 2, config: ourConfig(`"link": "eoib",`), mtu: ethernetMTU, gateway: true}
 	routed      = &path{name: "routed", fabric: true, nodes: 2, config: routedConfig}
 	local       = &path{name: "local", fabric: true, nodes: 1, config: ourConfig("")}
 	crowded     = &path{name: "crowded", fabric: true, nodes: 1, config: ourConfig(""), finish: addCrowd}
@@ -79,7 +82,11 @@ func (p *path) build() (_ *bed, err error) {
 	}()
 	b.config = p.config(b, 1)
 	for number := 1; number <= p.nodes; number++ {
-		node, err := b.lab.AddNode(fmt.Sprint("node-", number), lab.NodeConfig{NoAgent: !p.fabric})
+		config := lab.NodeConfig{NoAgent: !p.fabric}
+		if p.gateway && number == 1 {
+			config.Args = []string{"--eoib-gateway", ib.PKey(firstPKey).String()}
+		}
+		node, err := b.lab.AddNode(fmt.Sprint("node-", number), config)
 		if err != nil {
 			return nil, err
 		}

@@ -42,6 +42,8 @@ var rows = []row{
 		[]goal{atLeast(gbps, 1.7, vxlan), beside(gbps, limit)}},
 	{"datagram", "TCP in datagram mode", stream(ipv4), datagram,
 		[]goal{atLeast(gbps, 1.5, ovs), atLeast(gbps, 1, segmenting)}},
+	{"eoib", "TCP over EoIB", stream(ipv4), ethernet,
+		[]goal{atLeast(gbps, 0.9, datagram)}},
 	{"rr", "Small request and response", roundTrips(0), connected,
 		[]goal{atMost(medianTrip, 0.5, vxlan), atMost(p99Trip, 1, vxlan)}},
 	{"rr-paced", "One request a millisecond", roundTrips(time.Millisecond), connected,
