@@ -73,7 +73,7 @@ func fillRange(t *testing.T, n *node) {
 		for range rangeSize - 1 {
 			pods = append(pods, scene.PodWith(t, n.Node, "filler", n.network(pkey)))
 		}
-		bridge := lab.Namespace{Path: filepath.Join(n.RunDir, "netns", scene.Partition(t, n.Node, pkey).Key.String())}
+		bridge := lab.Namespace{Path: filepath.Join(n.RunDir, "netns", scene.Partition(t, n.Node, pkey).String())}
 		if links := scene.IP(t, &bridge, "-oneline link show"); strings.Count(links, ": ibpod") != rangeSize {
 			t.Errorf("%d pods have these links:\n%s", rangeSize, links)
 		}

@@ -6,7 +6,6 @@ package scale
 import (
 	"context"
 	"errors"
-	"flag"
 	"fmt"
 	"net"
 	"net/netip"
@@ -26,15 +25,16 @@ import (
 	"github.com/ib-cni/ib-cni/test/lab/scene"
 )
 
-var workers = flag.Int("workers", 4, "the agent's workers; four is the most that it picks by itself")
+// mostWorkers is what an agent picks on a large machine.
+const mostWorkers = 4
 
 func TestMain(m *testing.M) {
 	lab.Isolate()
 	os.Exit(m.Run())
 }
 
-func addAgent(t *testing.T, l *lab.Lab) *lab.Node {
-	return scene.Node(t, l, "measured", lab.NodeConfig{Args: []string{"--workers", fmt.Sprint(*workers)}})
+func addAgent(t *testing.T, l *lab.Lab, workers int) *lab.Node {
+	return scene.Node(t, l, "measured", lab.NodeConfig{Args: []string{"--workers", fmt.Sprint(workers)}})
 }
 
 func addPods(t *testing.T, node *lab.Node, count int, config func(int) string) []*lab.Pod {
@@ -57,7 +57,7 @@ func TestIdlePartitions(t *testing.T) {
 	for i := range partitions {
 		fmt.Fprintf(&conf, "p%d=%#x, ipoib : ALL=full;\n", i, 0x8100+i)
 	}
-	node := addAgent(t, scene.Lab(t, lab.Config{Partitions: conf.String()}))
+	node := addAgent(t, scene.Lab(t, lab.Config{Partitions: conf.String()}), mostWorkers)
 	addPods(t, node, partitions, func(i int) string {
 		return scene.Config(fmt.Sprint("net", i), 0x8100+ib.PKey(i), `"subnets": ["10.60.0.0/16"], "ranges": ["10.60.1.0/24"]`)
 	})
@@ -72,13 +72,20 @@ func TestIdlePartitions(t *testing.T) {
 	scene.Must(t, old.Stop())
 }
 
+// One worker has fewer connections than peers, and four take the most memory.
 func TestAThousandPeers(t *testing.T) {
+	for _, workers := range []int{1, mostWorkers} {
+		t.Run(fmt.Sprint("workers=", workers), func(t *testing.T) { serveAThousandPeers(t, workers) })
+	}
+}
+
+func serveAThousandPeers(t *testing.T, workers int) {
 	const (
 		podCount, peerCount, limit = 250, 1000, 256 * mebibyte
 		connectionsPerWorker       = 2 * 512
 	)
 	l := scene.Lab(t, lab.Config{Partitions: scene.Partitions})
-	node := addAgent(t, l)
+	node := addAgent(t, l, workers)
 	pods := addPods(t, node, podCount, func(int) string { return scene.Network(node, scene.Red) })
 	// Light peers take small frames only, so a second real agent brings the large ones.
 	bulk := scene.Pod(t, scene.Node(t, l, "bulk", lab.NodeConfig{}), "bulk", scene.Red)
@@ -131,19 +138,20 @@ func TestAThousandPeers(t *testing.T) {
 		}
 	}
 	t.Logf("%d datagrams came back, over up to %d connections; the peak was %v", total, connections, peak)
-	if peak.total() > limit || connections > *workers*connectionsPerWorker || silent > 0 {
-		t.Errorf("want up to %d MiB and %d connections, and no peer silent where %d were", limit/mebibyte, *workers*connectionsPerWorker, silent)
+	if peak.total() > limit || connections > workers*connectionsPerWorker || silent > 0 {
+		t.Errorf("want up to %d MiB and %d connections, and no peer silent where %d were", limit/mebibyte, workers*connectionsPerWorker, silent)
 	}
 
-	start := time.Now()
+	// The sender closes a connection. If its goodbye is lost, the receiver does, later.
+	time.Sleep(40 * time.Second)
+	t.Logf("%d connections are open after 40 s idle", instance().Connections)
 	scene.Must(t, lab.Eventually(func() error {
-		time.Sleep(time.Second)
 		if open := instance().Connections; open > 0 {
+			time.Sleep(time.Second)
 			return fmt.Errorf("%d idle connections are open", open)
 		}
 		return nil
 	}))
-	t.Logf("all connections closed after %v idle, leaving %v", time.Since(start).Round(time.Second), measure(t, node))
 }
 
 // connect uses a permanent neighbour entry, since all namespaces share the machine's
