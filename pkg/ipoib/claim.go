@@ -108,6 +108,10 @@ func (in *Instance) assign(addr netip.Addr, pod MAC, tenure tenure) {
 	h := t.held[addr]
 	// An address that comes unclaimed is an adopted one, which the pods know already.
 	isNews := h != nil && h.pod != pod
+	delays := announceDelays[:]
+	if h == nil {
+		delays = moveDelays
+	}
 	isNew := h == nil || h.tenure == tenureLearned
 	if isNew {
 		t.remove(addr)
@@ -124,7 +128,7 @@ func (in *Instance) assign(addr netip.Addr, pod MAC, tenure tenure) {
 		if l.paused { // Resume announces them all
 			return
 		}
-		l.announceRepeatedly([]netip.Addr{addr}, announceDelays[:])
+		l.announceRepeatedly([]netip.Addr{addr}, delays)
 		if isNews && tenure == tenureAssigned {
 			l.announceOnBridge(addr, pod)
 		}

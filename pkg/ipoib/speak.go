@@ -11,6 +11,10 @@ import (
 // would send to a dead queue pair until its own cache expires.
 var announceDelays = [...]time.Duration{100 * time.Millisecond, 400 * time.Millisecond, 1500 * time.Millisecond}
 
+// moveDelays are for addresses that peers know by another link address. They go on for
+// longer, for a peer whose link or membership was away at first.
+var moveDelays = append(announceDelays[:], 3*time.Second, 10*time.Second)
+
 // ask looks for addr on the fabric. With an unspecified asker, that is a probe.
 func (l *lane) ask(addr, asker netip.Addr) {
 	hardware := l.link.address.appendTo(nil)
@@ -64,7 +68,7 @@ func (l *lane) announceRepeatedly(addrs []netip.Addr, delays []time.Duration) {
 
 func (in *Instance) announceAll() {
 	l := in.lanes[0]
-	l.do(func() { l.announceRepeatedly(in.addresses.inUse(), announceDelays[:]) })
+	l.do(func() { l.announceRepeatedly(in.addresses.inUse(), moveDelays) })
 }
 
 // announceOnBridge corrects pods that knew addr as remote, or as another pod's.

@@ -114,3 +114,18 @@ func TestEitherAgentMayBeKilledMidway(t *testing.T) {
 	}
 	scene.Talk(t, scene.Pod(t, left, "c", red), b)
 }
+
+// Left to the pods' own probes, this would take 5 s or more.
+func TestAPeerThatWasCutOffLearnsOfAnUpgrade(t *testing.T) {
+	t.Parallel()
+	left, right := scene.TwoNodes(t, scene.Partitions)
+	a, b := scene.Pod(t, left, "a", red, scene.Datagram.Key), scene.Pod(t, right, "b", red, scene.Datagram.Key)
+	ping := startPing(t, a, b.IPv4())
+	within(t, 5*time.Second, func() time.Duration {
+		scene.Must(t, right.SetLink(false))
+		scene.Must(t, upgrade(t, left).Stop())
+		scene.Must(t, right.SetLink(true))
+		start := time.Now()
+		return ping.answerAfter(t, start).Sub(start)
+	})
+}
