@@ -115,15 +115,25 @@ func (h *Header) Check(head []byte, totalLen int) error {
 	if h.GSO != GSONone {
 		return h.checkGSO(head, totalLen)
 	}
-	ipLen := ipHeaderLen(head)
-	if ipLen == 0 {
+	protocol, offset, _, ok := walk(head)
+	if !ok {
 		return errMalformed
 	}
-	// A checksum inside the IP header would rewrite a source that was already filtered.
-	if h.ChecksumStart < ipLen || !h.checksumWithin(totalLen) {
+	if !h.checksumWithin(totalLen) || h.rewritesFiltered(protocol, offset) {
 		return errChecksumOffset
 	}
 	return nil
+}
+
+// rewritesFiltered reports whether finishing the checksum would change what the source
+// filters have judged already: the IP headers, the ports, or an ICMP message.
+func (h Header) rewritesFiltered(protocol uint8, transport int) bool {
+	const icmpChecksumAt, portsLen = 2, 4
+	at := h.ChecksumStart + h.ChecksumOffset - transport
+	if protocol == protoICMP || protocol == protoICMPv6 {
+		return at != icmpChecksumAt || h.ChecksumStart != transport
+	}
+	return at < portsLen || h.ChecksumStart < transport
 }
 
 func (h Header) checksumWithin(totalLen int) bool {

@@ -64,6 +64,32 @@ func TestCheckRefuses(t *testing.T) {
 	}
 }
 
+func TestChecksumCannotRewriteWhatWasFiltered(t *testing.T) {
+	body := make([]byte, 80)
+	plain := func(protocol uint8) []byte { return ipv6With(protocol, body...) }
+	behind := func(extension uint8, header ...byte) []byte { return ipv6With(extension, append(header, body...)...) }
+	for name, c := range map[string]struct {
+		packet        []byte
+		start, offset int // from the end of the fixed header
+		fits          bool
+	}{
+		"ICMP's own":          {plain(protoICMPv6), 0, 2, true},
+		"UDP's own":           {plain(protoUDP), 0, 6, true},
+		"a tunnel's inner":    {plain(protoUDP), 50, 16, true},
+		"behind options":      {behind(protoDestOptions, protoUDP, 0, 1, 4, 0, 0, 0, 0), 8, 6, true},
+		"the ICMP type":       {plain(protoICMPv6), 0, 0, false},
+		"ND's target":         {plain(protoICMPv6), 0, 22, false},
+		"a port":              {plain(protoUDP), 0, 2, false},
+		"an extension header": {behind(protoDestOptions, protoUDP, 0, 1, 4, 0, 0, 0, 0), 0, 0, false},
+		"a fragment's offset": {behind(protoFragment, protoICMPv6, 0, 0, 8, 0, 0, 0, 0), 0, 2, false},
+	} {
+		h := Header{NeedsChecksum: true, ChecksumStart: ipv6Len + c.start, ChecksumOffset: c.offset}
+		if err := h.Check(c.packet, len(c.packet)); (err == nil) != c.fits {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+}
+
 func ipv6With(first uint8, extensions ...byte) []byte {
 	packet := slices.Concat(spec{v6: true}.wire()[:ipv6Len], extensions)
 	packet[ipv6Next] = first
