@@ -244,6 +244,11 @@ func (p *Partition) proceed() {
 	p.held = false
 	<-p.turn
 	p.nudge()
+	for _, s := range p.sides() {
+		if err := s.removeStrays(); err != nil {
+			p.log.WithError(err).Warn("Cannot remove a link that has no record")
+		}
+	}
 	for _, pod := range p.pods {
 		p.reviewSoon(pod)
 	}

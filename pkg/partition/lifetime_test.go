@@ -66,6 +66,19 @@ func TestAdoption(t *testing.T) {
 	}
 }
 
+func TestSuccessorRemovesNoLinkUntilItServes(t *testing.T) {
+	a := newNode(t, fabrictest.Start(t, everyoneIn), 0xa).open()
+	unrecorded := a.pod("10.0.0.1/24")
+	a.stop()
+	a.start()
+	a.Expect()
+	_, _, err := a.Adopt(a.key, Options{}, nil)
+	must(t, err)
+	wantLinks(t, unrecorded.Namespace, "lo", "net1")
+	a.Proceed()
+	wantLinks(t, unrecorded.Namespace, "lo")
+}
+
 func TestAdoptionWhileDownAndWithoutNamespace(t *testing.T) {
 	subnet, a, b := twoNodes(t)
 	controls := fabric.NewClient(subnet.Dir)

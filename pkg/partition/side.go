@@ -19,6 +19,7 @@ type side struct {
 	watchers undo.Stack
 	claims   undo.Stack   // the watcher of the addresses that pods try
 	pods     map[int]*pod // by the index of their link; guarded by Partition.mu
+	strays   []int        // pods' links that have no record; guarded by Partition.mu
 }
 
 // openSide takes on the pods that a namespace has and attachments lists, and removes
@@ -61,7 +62,6 @@ func (p *Partition) adoptPods(s *side, attachments []Attachment) error {
 		known[attachment.Link] = attachment
 	}
 	ports := make(map[int]filter.Port)
-	var faults []error
 	for _, link := range links {
 		attrs := link.Attrs()
 		attachment, isKnown := known[attrs.Name]
@@ -76,8 +76,21 @@ func (p *Partition) adoptPods(s *side, attachments []Attachment) error {
 			s.pods[attrs.Index], ports[attrs.Index] = pod, pod.permit()
 			p.reviewSoon(pod)
 		case strings.HasPrefix(attrs.Name, filter.PodPrefix):
-			faults = append(faults, s.Remove(attrs.Index))
+			s.strays = append(s.strays, attrs.Index)
 		}
 	}
-	return errors.Join(append(faults, s.filter.Install(ports))...)
+	if p.held { // a predecessor that has tired of waiting may be attaching them
+		return s.filter.Install(ports)
+	}
+	return errors.Join(s.removeStrays(), s.filter.Install(ports))
+}
+
+// removeStrays needs Partition.mu.
+func (s *side) removeStrays() error {
+	var faults []error
+	for _, index := range s.strays {
+		faults = append(faults, s.Remove(index))
+	}
+	s.strays = nil
+	return errors.Join(faults...)
 }
