@@ -132,3 +132,15 @@ func TestBadChecksumIsNotLaunderedByCoalescing(t *testing.T) {
 		}
 	}
 }
+
+func TestRecordCutShortIsCounted(t *testing.T) {
+	_, a, b := startPair(t, nodeOptions{}, nodeOptions{})
+	a.connectTo(b)
+	b.callLanes(func(l *lane) {
+		for _, c := range l.inbound {
+			c.missing = datapath.MessageSize
+			c.refuse()
+		}
+	})
+	b.awaitDrops(dropReceiveFailed, 1)
+}

@@ -232,6 +232,9 @@ func (c *inbound) close() {
 	if c.phase != phasePreparing {
 		c.free()
 	}
+	if c.phase == phaseOpen && c.missing > 0 {
+		l.drop(dropReceiveFailed)
+	}
 	c.phase = phaseClosed
 	c.letGo()
 	delete(l.inbound, c.key)
