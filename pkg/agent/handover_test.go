@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"github.com/ib-cni/ib-cni/pkg/api"
 	"github.com/ib-cni/ib-cni/pkg/partition"
@@ -88,6 +89,14 @@ func TestAgentCarriesOnWhereverItsSuccessorGivesUp(t *testing.T) {
 		h.add(fmt.Sprint(steps), smallRange)
 	}
 	h.upgrade()
+}
+
+func TestRefusedSuccessorNamesOnlyTheCause(t *testing.T) {
+	h := newHarness(t)
+	h.must(h.agent.finishHandover())
+	if _, err := h.newAgent(); !errors.Is(err, errInterrupted) || errors.Is(err, unix.EINVAL) {
+		t.Errorf("asking an agent that is closing gave %v", err)
+	}
 }
 
 func TestWhoMayTakeOver(t *testing.T) {

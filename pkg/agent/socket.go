@@ -33,6 +33,9 @@ func listen(runDir, name string) (*net.UnixListener, error) {
 }
 
 func (a *Agent) stopListening() error {
+	if a.listener == nil { // the predecessor has kept it
+		return nil
+	}
 	if err := a.listener.Close(); !errors.Is(err, net.ErrClosed) {
 		return err
 	}
