@@ -41,8 +41,21 @@ func TestAHostWaitsForGroupsAndCreatesNone(t *testing.T) {
 }
 
 func TestLogoutAndSilenceRemoveAVNIC(t *testing.T) {
-	f, _, a, b := startHub(t)
-	b.Logout(b.mac)
+	f, g, a, b := startHub(t)
+	eventually(t, "a logout removes the vNIC before silence can", func() (gone bool) {
+		must(t, b.Login(b.mac))
+		a.awaitPeer(b.mac, true)
+		b.Logout(b.mac)
+		for polls := 0; polls < 500 && !gone; polls++ {
+			time.Sleep(2 * time.Millisecond)
+			g.change(func() {
+				if gone = g.members[b.mac] == nil; !gone {
+					g.members[b.mac].silent = 0
+				}
+			})
+		}
+		return gone
+	})
 	a.awaitPeer(b.mac, false)
 	must(t, f.SetLink(b.guid, false))
 	a.awaitPeer(b.nodeMAC, false)
