@@ -3,9 +3,11 @@ package eoib
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/ib-cni/ib-cni/pkg/eoib/fip"
+	"github.com/ib-cni/ib-cni/pkg/ether"
 	"github.com/ib-cni/ib-cni/pkg/ib"
 	"github.com/ib-cni/ib-cni/pkg/subnet"
 )
@@ -13,8 +15,7 @@ import (
 // tablesPerPeriod bounds what one small request after another can cost.
 const tablesPerPeriod = 4
 
-// A member is a vNIC that a gateway has admitted. Everything here but findPath needs the
-// station's lock.
+// A member is a vNIC that a gateway has admitted. Everything here needs the station's lock.
 type member struct {
 	fip.Entry
 	guid    ib.GUID
@@ -25,40 +26,44 @@ type member struct {
 	tables int // sent in this period
 }
 
+// A pendingLogin waits for the subnet administrator. Anyone may have sent it, so it must
+// not stand in the way of another port's.
+type pendingLogin struct {
+	lid ib.LID
+	mac ether.MAC
+}
+
+func (g *Gateway) pendingFrom(lid ib.LID) (count int) {
+	for _, login := range g.pending {
+		if login.lid == lid {
+			count++
+		}
+	}
+	return count
+}
+
 func (g *Gateway) takeLogin(l letter) {
 	v := &l.VNIC
 	if !v.OwnMAC {
 		v.MAC = derivedMAC(l.Address.GUID, g.config.PKey, fmt.Sprint(v.ID))
 	}
+	login := pendingLogin{l.from.lid, v.MAC}
 	switch {
 	case v.VLAN != 0 || !v.MAC.IsStation() || !(endpoint{l.from.lid, l.Address.QPN}).isUsable():
 		g.answer(l, fip.Unsupported)
-	case g.pending[v.MAC]: // a repetition
-	case len(g.pending) >= maxPendingLogins:
+	case slices.Contains(g.pending, login): // a repetition
+	case len(g.pending) >= maxPendingLogins || g.pendingFrom(login.lid) >= maxPendingLogins/2:
 		g.drop(dropControlBehind)
 	default:
-		g.pending[v.MAC] = true
+		g.pending = append(g.pending, login)
 		g.tasks.Go(func() {
 			path, err := g.findPath(l.Address.GUID, l.from.lid)
 			g.change(func() {
-				delete(g.pending, v.MAC)
+				g.pending = slices.DeleteFunc(g.pending, func(p pendingLogin) bool { return p == login })
 				g.finishLogin(l, path, err)
 			})
 		})
 	}
-}
-
-// findPath has the subnet administrator vouch that the port which a login names is in the
-// partition, and is the one that sent it.
-func (g *Gateway) findPath(guid ib.GUID, sender ib.LID) (path subnet.Path, err error) {
-	gid := ib.NewGID(g.engine.Port.Info().GID.SubnetPrefix(), guid)
-	for range 2 { // the first answer may be from before the port got a new LID
-		if path, err = g.engine.Subnet.Path(g.ctx, g.config.PKey, gid); err != nil || path.Address.DLID == sender {
-			return path, err
-		}
-		g.engine.Subnet.ForgetPath(g.config.PKey, gid)
-	}
-	return path, fmt.Errorf("%w to port %s at LID %d", subnet.ErrNoPath, guid, sender)
 }
 
 func (g *Gateway) finishLogin(l letter, path subnet.Path, err error) {

@@ -1,10 +1,13 @@
 package eoib
 
 import (
+	"fmt"
+
 	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/eoib/fip"
 	"github.com/ib-cni/ib-cni/pkg/hermon"
 	"github.com/ib-cni/ib-cni/pkg/ib"
+	"github.com/ib-cni/ib-cni/pkg/subnet"
 )
 
 // A channel is a queue pair for control messages, on the first worker.
@@ -20,6 +23,19 @@ type letter struct {
 	fip.Message
 	from endpoint
 	by   *channel
+}
+
+// findPath has the subnet administrator vouch that the port which a message names is in the
+// partition, and is the one that sent it. It waits, so the station must not be locked.
+func (s *station) findPath(guid ib.GUID, sender ib.LID) (path subnet.Path, err error) {
+	gid := ib.NewGID(s.engine.Port.Info().GID.SubnetPrefix(), guid)
+	for range 2 { // the first answer may be from before the port got a new LID
+		if path, err = s.engine.Subnet.Path(s.ctx, s.config.PKey, gid); err != nil || path.Address.DLID == sender {
+			return path, err
+		}
+		s.engine.Subnet.ForgetPath(s.config.PKey, gid)
+	}
+	return path, fmt.Errorf("%w to port %s at LID %d", subnet.ErrNoPath, guid, sender)
 }
 
 func (s *station) openChannel(pkey ib.PKey) (_ *channel, err error) {

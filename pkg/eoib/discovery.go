@@ -32,6 +32,8 @@ type gateway struct {
 	fip.Gateway
 	address   fip.Address
 	available bool
+	// Anyone may advertise, so a gateway is used only once it is known to be in the partition.
+	vouched, checking bool
 
 	heard, solicitAt time.Time
 	// After a failure, it is left alone until retryAt, and others are preferred.
@@ -58,13 +60,44 @@ func (in *Instance) discover(now time.Time) {
 		in.admin.publish(d.solicit, solicitation)
 	}
 	for at, g := range d.gateways {
-		if inUse := in.session != nil && in.session.gateway == g; !inUse && now.Sub(g.heard) > forgetAfter*g.AdvertisePeriod {
+		if inUse := in.session != nil && in.session.gateway == g; !inUse && !g.checking && now.Sub(g.heard) > forgetAfter*g.AdvertisePeriod {
 			delete(d.gateways, at)
-		} else if !now.Before(g.solicitAt) {
+			continue
+		}
+		if g.available && !g.vouched && !g.checking && !now.Before(g.retryAt) {
+			in.checkGateway(g)
+		}
+		if !now.Before(g.solicitAt) {
 			g.solicitAt = now.Add(solicitAfter * g.AdvertisePeriod)
 			in.admin.sendTo(g.endpoint, g.address.SL, solicitation)
 		}
 	}
+}
+
+func (in *Instance) checkGateway(g *gateway) {
+	g.checking = true
+	guid := g.address.GUID
+	in.tasks.Go(func() {
+		_, err := in.findPath(guid, g.lid)
+		in.change(func() {
+			g.checking, g.vouched, g.failure = false, err == nil, err
+			if err != nil {
+				g.failedAt = time.Now()
+				g.retryAt = g.failedAt.Add(solicitPeriod)
+			}
+		})
+	})
+}
+
+// hasRoom keeps one port from filling the table.
+func (d *discovery) hasRoom(lid ib.LID) bool {
+	atPort := 0
+	for at := range d.gateways {
+		if at.lid == lid {
+			atPort++
+		}
+	}
+	return atPort < maxPortGateways && len(d.gateways) < maxGateways
 }
 
 func (in *Instance) noteGateway(l letter, now time.Time) {
@@ -76,7 +109,7 @@ func (in *Instance) noteGateway(l letter, now time.Time) {
 	d, at := &in.discovery, endpoint{l.from.lid, l.Address.QPN}
 	g := d.gateways[at]
 	if g == nil {
-		if len(d.gateways) >= maxGateways {
+		if !d.hasRoom(at.lid) {
 			in.drop(dropTableFull)
 			return
 		}
@@ -95,7 +128,7 @@ func (in *Instance) noteGateway(l letter, now time.Time) {
 // chooseGateway returns the available one whose last failure is the oldest, if any.
 func (in *Instance) chooseGateway(now time.Time) (best *gateway) {
 	for _, g := range in.discovery.gateways {
-		if g.available && !now.Before(g.retryAt) && (best == nil || g.retryAt.Before(best.retryAt)) {
+		if g.available && g.vouched && !now.Before(g.retryAt) && (best == nil || g.retryAt.Before(best.retryAt)) {
 			best = g
 		}
 	}

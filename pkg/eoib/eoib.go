@@ -30,6 +30,7 @@ const (
 	maxNodeVNICs     = 1024
 	maxEntries       = 2 * (maxHubVNICs + 1) // with those that linger
 	maxGateways      = 256
+	maxPortGateways  = 16
 	maxHeldUpdates   = 1024
 	maxPendingLogins = 256
 	maxHandles       = 1 << 14

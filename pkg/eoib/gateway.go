@@ -53,7 +53,7 @@ type Gateway struct {
 	members    map[ether.MAC]*member
 	acks       []letter // with changes, what publishChanges has yet to send
 	changes    []fip.Entry
-	pending    map[ether.MAC]bool // logins that wait for the subnet administrator
+	pending    []pendingLogin
 	solicitors map[ib.LID]ib.QPN
 	refused    uint64
 }
@@ -72,7 +72,7 @@ func StartGateway(e *datapath.Engine, config GatewayConfig) (*Gateway, error) {
 	}
 	g := &Gateway{
 		name: config.Name, period: cmp.Or(config.Period, defaultPeriod),
-		members: make(map[ether.MAC]*member), pending: make(map[ether.MAC]bool), solicitors: make(map[ib.LID]ib.QPN),
+		members: make(map[ether.MAC]*member), solicitors: make(map[ib.LID]ib.QPN),
 	}
 	if err := g.open(e, config.Config, g, bridgedData); err != nil {
 		return nil, err

@@ -41,7 +41,7 @@ func (s *station) handleFor(address hermon.Address) *hermon.AH {
 		}
 		ah, err := s.engine.PD.CreateAH(route)
 		if err != nil {
-			s.log.WithError(err).Debug("cannot address an EoIB peer")
+			s.log.WithError(err).Debug("Cannot address an EoIB peer")
 			return nil
 		}
 		h = &handle{AH: ah}
