@@ -109,6 +109,14 @@ func TestPodsExchangeFrames(t *testing.T) {
 	forged := wire{from.File, to.mac}
 	awaitFiltered(t, left, "spoofed_mac", func() { _, _ = from.Write(forged.frameTo(broadcast)) })
 	awaitFiltered(t, left, "other_protocol", func() { _, _ = from.Write(from.frameTo(broadcast, 0x81, 0, 0, 5)) })
+	awaitFiltered(t, left, "other_protocol", func() {
+		_, _ = from.Write(from.frameTo(broadcast, 0, 60, 0xaa, 0xaa, 0x03, 0, 0, 0, 0x08, 0x00)) // IPv4 in SNAP
+	})
+	awaitFiltered(t, left, "malformed", func() {
+		// The first fragment of a DHCP request, which ends before the client's MAC.
+		ip := []byte{0x45, 0, 0, 28, 0, 1, 0x20, 0, 64, unix.IPPROTO_UDP, 0, 0, 0, 0, 0, 0, 255, 255, 255, 255}
+		_, _ = from.Write(slices.Concat(broadcast, from.mac, []byte{0x08, 0x00}, ip, []byte{0, 68, 0, 67, 1, 52, 0, 0}))
+	})
 	if _, err := right.AddPod("mixed", scene.Network(right, red)); err == nil || !strings.Contains(err.Error(), `link "eoib"`) {
 		t.Errorf("IPoIB beside EoIB gave %v", err)
 	}
