@@ -2,6 +2,7 @@ package datapath
 
 import (
 	"slices"
+	"time"
 
 	"github.com/ib-cni/ib-cni/pkg/hermon"
 	"github.com/ib-cni/ib-cni/pkg/ib"
@@ -14,7 +15,20 @@ type Ring struct {
 	srq    *hermon.SRQ
 	batch  []hermon.Receive
 	kept   int
+
+	// A queue hands out its buffers in turn, so all that are posted pass through the
+	// cache. Where senders wait for a buffer, only a window of them is posted, which
+	// follows the load.
+	window, posted int
+	taken          int // in this batch
+	neededAt       time.Duration
 }
+
+const (
+	smallestWindow = 32
+	// windowMemory is how long a window stays open after it was last needed.
+	windowMemory = 10 * time.Millisecond
+)
 
 // Ring returns the shared receive queue made from Sizes.Rings[number].
 func (w *Worker) Ring(number int) *Ring { return w.rings[number] }
@@ -36,15 +50,31 @@ func (r *Ring) Return(buffer *Buffer) {
 	buffer.Release()
 }
 
-func (r *Ring) refill(mr *hermon.MR) error {
-	if len(r.free) == 0 {
+func (r *Ring) adjustWindow(now time.Duration) {
+	switch {
+	case r.number == DatagramRing:
+		r.window = len(r.all)
+	case r.taken > r.window/2 || r.window == 0:
+		r.window, r.neededAt = min(max(2*r.window, smallestWindow), len(r.all)), now
+	case r.taken > r.window/4:
+		r.neededAt = now
+	case r.window > smallestWindow && now-r.neededAt > windowMemory:
+		r.window, r.neededAt = r.window/2, now
+	}
+}
+
+func (r *Ring) refill(mr *hermon.MR, now time.Duration) error {
+	r.adjustWindow(now)
+	r.posted, r.taken = r.posted-r.taken, 0
+	wanted := min(r.window-r.posted, len(r.free))
+	if wanted <= 0 {
 		return nil
 	}
 	r.batch = r.batch[:0]
-	for _, buffer := range r.free {
+	for _, buffer := range r.free[len(r.free)-wanted:] {
 		r.batch = append(r.batch, hermon.Receive{ID: hermon.WorkID(r.number)<<32 | hermon.WorkID(buffer.index), Buffer: mr.Span(buffer.Bytes)})
 	}
-	r.free = r.free[:0]
+	r.free, r.posted = r.free[:len(r.free)-wanted], r.posted+wanted
 	_, err := r.srq.PostReceive(r.batch)
 	return err
 }
@@ -85,6 +115,7 @@ func (w *Worker) pollReceives() int {
 		completion := &w.completions[i]
 		buffer := w.receiveBuffer(completion.ID)
 		buffer.Retain()
+		w.rings[completion.ID>>32].taken++
 		if completion.QPN != qpn {
 			qpn, receiver = completion.QPN, w.receivers[completion.QPN]
 			if receiver != nil && !slices.Contains(w.unflushed, receiver) {
@@ -104,7 +135,7 @@ func (w *Worker) pollReceives() int {
 		w.receiveBuffer(w.completions[i].ID).Release()
 	}
 	for _, ring := range w.rings {
-		w.check("refill", ring.refill(w.mr))
+		w.check("refill", ring.refill(w.mr, w.now))
 	}
 	return n
 }

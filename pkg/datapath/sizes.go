@@ -3,8 +3,9 @@ package datapath
 import "github.com/ib-cni/ib-cni/pkg/ib"
 
 const (
-	// MaxFrame is the largest GSO packet that an uplink may bring.
-	MaxFrame = 256 << 10
+	// MaxFrame is the largest GSO packet that an uplink may bring. The kernel holds one
+	// in 17 pieces of at most 32 KiB, and the odd end may take three of them.
+	MaxFrame = 480 << 10
 	// MessageSize is the largest message of a reliable connection.
 	MessageSize = 32 << 10
 	// SmallBuffer holds any datagram, or the headers of a burst of segments.
@@ -41,7 +42,7 @@ var DefaultSizes = Sizes{
 	Pool: []Class{
 		{Size: SmallBuffer + cacheSkew, Count: 512},
 		{Size: 64<<10 + cacheSkew, Count: 32},
-		{Size: MaxFrame + cacheSkew, Count: 32},
+		{Size: MaxFrame + cacheSkew, Count: 16},
 	},
 	Rings: []Class{
 		ConnectionRing: {Size: MessageSize + cacheSkew, Count: 256},

@@ -56,7 +56,3 @@ func (w *waker) sleepOnChannel(limit time.Duration) {
 	timeout := unix.NsecToTimespec(int64(limit))
 	_, _ = unix.Ppoll(fds[:], &timeout, nil) // a signal only wakes it early
 }
-
-// yieldCPU lets a process that shares the core run while the worker polls. It is
-// often the very one whose answer the worker is waiting for.
-func yieldCPU() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }

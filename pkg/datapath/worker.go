@@ -10,10 +10,6 @@ import (
 )
 
 const (
-	// spinTime outlasts a round trip, so that a conversation never pays for a
-	// wake-up, while a trickle of packets keeps no core busy.
-	spinTime = 50 * time.Microsecond
-
 	// BatchSize is the most completions that a Receiver gets between flushes.
 	BatchSize = 128
 
@@ -110,7 +106,7 @@ func (w *Worker) openQueues(device *hermon.Device, pd *hermon.PD, sizes Sizes) (
 			return err
 		}
 		w.teardown.Push(ring.srq.Close)
-		if err := ring.refill(w.mr); err != nil {
+		if err := ring.refill(w.mr, 0); err != nil {
 			return err
 		}
 		w.rings, receives = append(w.rings, ring), receives+class.Count
@@ -145,7 +141,8 @@ func (w *Worker) QPConfig(kind hermon.QPType, sendDepth int, ring *Ring) hermon.
 func (w *Worker) Now() time.Duration { return w.now }
 
 func (w *Worker) run() {
-	var lastBusy time.Duration
+	takeThread()
+	spin := spinner{limit: shortestSpin}
 	for !w.stopping {
 		w.now = time.Since(w.epoch)
 		w.mailbox.run()
@@ -153,18 +150,13 @@ func (w *Worker) run() {
 		w.postSends()
 		moved += w.pollReceives()
 		w.pollSends()
-		switch {
-		case moved > 0:
-			lastBusy = time.Since(w.epoch)
-		case w.now-lastBusy < spinTime:
-			yieldCPU()
-		case !w.stopping:
-			if w.arm() {
-				lastBusy = time.Since(w.epoch)
-			} else if w.mailbox.mayRest() {
-				w.waker.sleep()
-				w.drainChannel()
-			}
+		if moved == 0 && spin.goesOn(w.now) {
+			spin.pause(w.now)
+		} else if moved > 0 || w.arm() {
+			spin.worked(w.now, time.Since(w.epoch))
+		} else if !w.stopping && w.mailbox.mayRest() {
+			w.waker.sleep()
+			w.drainChannel()
 		}
 	}
 }
@@ -201,7 +193,7 @@ func (w *Worker) await(patience time.Duration, ready func() bool) bool {
 		case waited >= patience:
 			return false
 		case moved > 0:
-		case waited < spinTime:
+		case waited < shortestSpin:
 			yieldCPU()
 		case !w.arm():
 			w.waker.sleepOnChannel(patience - waited)

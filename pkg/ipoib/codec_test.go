@@ -31,7 +31,7 @@ func TestWireLayouts(t *testing.T) {
 		"ARP":       {ipoibARP.marshal(sampleARP), "0020080014040001" + sampleLinkHex + "0a000001" + hex.EncodeToString(make([]byte, 20)) + "0a000002"},
 		"ND option": {ipoibND.marshal(sampleND)[ipv6HeaderLen+24:], "01030000" + sampleLinkHex},
 		// Agents of different releases must go on understanding this.
-		"handshake": {sampleHandshake.marshal(), "69626301" + "02030501" + "000000000000004d" + sampleLinkHex + "00000123" + "00000009" + "00040000" + "00040000"},
+		"handshake": {sampleHandshake.marshal(), "69626301" + "02030501" + "000000000000004d" + sampleLinkHex + "00000123" + "00000009" + "00078000" + "00078000"},
 	} {
 		if got := hex.EncodeToString(test.got); got != test.want {
 			t.Errorf("%s is\n%s, want\n%s", name, got, test.want)

@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	connectionDepth = 128
+	connectionDepth = 64
 
 	signalInterval = 100 * time.Millisecond
 	requestTries   = 4

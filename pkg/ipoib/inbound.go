@@ -138,6 +138,10 @@ func (c *inbound) Receive(completion *hermon.Completion, buffer *datapath.Buffer
 		c.breakOff(dropReceiveFailed)
 		return
 	}
+	if c.phase != phaseOpen {
+		l.drop(dropReceiveFailed)
+		return
+	}
 	c.lastUsed = l.worker.Now()
 	message := buffer.Bytes[:completion.Length]
 	if c.missing > 0 {
@@ -226,9 +230,6 @@ func (c *inbound) refuse() {
 
 func (c *inbound) close() {
 	l := c.lane
-	if c.qp != nil {
-		l.worker.Unlisten(c.qp.Number())
-	}
 	if c.phase != phasePreparing {
 		c.free()
 	}
@@ -249,6 +250,7 @@ func (c *inbound) free() {
 	l.offWorker(func() func() {
 		if qp != nil {
 			l.worker.Quiesce(qp)
+			l.worker.Call(func() { l.worker.Unlisten(qp.Number()) })
 			_ = qp.Close() // fails only on a dead card
 		}
 		return func() { l.worker.Usage.Inbound-- }

@@ -3,7 +3,6 @@
 package uplink
 
 import (
-	"encoding/binary"
 	"fmt"
 	"math/bits"
 	"testing"
@@ -23,13 +22,9 @@ func BenchmarkKernelCost(b *testing.B) {
 			// Bound to a protocol that never comes, the far socket only sends.
 			must(b, unix.Bind(w.far, &unix.SockaddrLinklayer{Protocol: bits.ReverseBytes16(unix.ETH_P_802_EX1), Ifindex: w.farIndex}))
 			must(b, unix.SetsockoptInt(w.far, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1))
-			frame := append(make([]byte, offload.HeaderLen), datagram{sender: 1, size: size}.frame()...)
-			batch := 64
-			if size > 65535 {
-				batch, frame[offload.HeaderLen+23], frame[offload.HeaderLen+46] = 1, unix.IPPROTO_TCP, 5<<4
-				offload.Header{NeedsChecksum: true, GSO: offload.GSOTCPv4, HeaderLen: 40, SegmentSize: 2004, ChecksumStart: 20, ChecksumOffset: 16}.Encode(frame, 14)
-			} else {
-				binary.BigEndian.PutUint16(frame[offload.HeaderLen+16:], uint16(size-14))
+			batch, frame := 1, tcpFrame(size)
+			if size < 65535 {
+				batch, frame = 64, append(make([]byte, offload.HeaderLen), datagram{sender: 1, size: size}.frame()...)
 			}
 			ipv4 := &unix.SockaddrLinklayer{Protocol: bits.ReverseBytes16(unix.ETH_P_IP), Ifindex: w.farIndex}
 			s, lengths, buffers, frames := w.Sockets[0], make([]int, batch), make([][]byte, batch), make([][][]byte, batch)

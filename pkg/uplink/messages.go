@@ -31,8 +31,9 @@ func (m *messages) add(parts [][]byte) {
 	m.headers = append(m.headers, header)
 }
 
-// transfer moves every message, going on past those that fail, which it counts.
-func (m *messages) transfer(call uintptr, fd int) (failed int) {
+// transfer moves every message. It goes on past one that fails, and counts it unless
+// rescue, which may be nil, has found another way.
+func (m *messages) transfer(call uintptr, fd int, rescue func(message int) bool) (failed int) {
 	// Only now do the vectors stay where they are.
 	for i, next := 0, 0; i < len(m.headers); i++ {
 		m.headers[i].Iov = &m.vectors[next]
@@ -47,6 +48,8 @@ func (m *messages) transfer(call uintptr, fd int) (failed int) {
 			rest = rest[n:]
 		case errno == unix.ENETDOWN && call == unix.SYS_RECVMMSG:
 			// Left over from a time when the link was down, and cleared by now.
+		case errno == unix.ENOBUFS && rescue != nil && rescue(len(m.headers)-len(rest)):
+			rest = rest[1:]
 		default:
 			rest, failed = rest[1:], failed+1
 		}

@@ -100,7 +100,7 @@ func (q *queue) read(frames [][]byte) error {
 		}
 	}
 	q.advance(len(frames))
-	if failed := q.reads.transfer(unix.SYS_RECVMMSG, q.fd); failed > 0 {
+	if failed := q.reads.transfer(unix.SYS_RECVMMSG, q.fd, nil); failed > 0 {
 		return errOutOfStep
 	}
 	return nil

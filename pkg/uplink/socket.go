@@ -2,8 +2,11 @@ package uplink
 
 import (
 	"cmp"
+	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ib-cni/ib-cni/pkg/offload"
 )
 
 // A Socket is one worker's share of a link. It implements datapath.Uplink, and
@@ -49,7 +52,36 @@ func (s *Socket) Write(frames [][][]byte) (refused int) {
 	for _, parts := range frames {
 		s.writes.add(parts)
 	}
-	return s.writes.transfer(unix.SYS_SENDMMSG, s.queues[bulk].fd)
+	return s.writes.transfer(unix.SYS_SENDMMSG, s.queues[bulk].fd, func(i int) bool { return s.writeInPieces(frames[i]) })
+}
+
+// writeInPieces is for a large frame that the kernel could not hold. It has 17 places
+// for a frame's pages, which is too few once its memory is fragmented.
+func (s *Socket) writeInPieces(parts [][]byte) bool {
+	const ethernetLen, payloadAt, pieceLen = 14, offload.HeaderLen + 14, 56 << 10
+	var h offload.Header
+	frame := slices.Concat(parts...)
+	if len(frame) <= payloadAt+pieceLen || h.Decode(frame, ethernetLen) != nil || h.GSO == offload.GSONone {
+		return false
+	}
+	ip := frame[payloadAt:]
+	if h.Check(ip, len(ip)) != nil {
+		return false
+	}
+	ip = ip[offload.RemoveJumboOption(&h, ip, len(ip)):]
+	h.Encode(frame, ethernetLen)
+	var (
+		segmenter offload.Segmenter
+		pieces    messages
+	)
+	for segmenter.Split(h, ip, pieceLen); ; {
+		header := make([]byte, offload.MaxHeaderLen)
+		headerLen, payload, ok := segmenter.Next(header)
+		if !ok {
+			return pieces.transfer(unix.SYS_SENDMMSG, s.queues[bulk].fd, nil) == 0
+		}
+		pieces.add([][]byte{frame[:payloadAt], header[:headerLen], payload})
+	}
 }
 
 // Overflows counts the frames for which there was no room.

@@ -40,7 +40,7 @@ func newWire(t testing.TB, workers int) *wire {
 		link, err := netlink.LinkByName(name)
 		must(t, err)
 		must(t, netlink.LinkSetIP6AddrGenMode(link, 1)) // none, so the kernel says nothing
-		must(t, errors.Join(netlink.LinkSetGSOMaxSize(link, 256<<10), netlink.LinkSetGSOIPv4MaxSize(link, 256<<10), netlink.LinkSetUp(link)))
+		must(t, errors.Join(netlink.LinkSetGSOMaxSize(link, 480<<10), netlink.LinkSetGSOIPv4MaxSize(link, 480<<10), netlink.LinkSetUp(link)))
 		index[name] = link.Attrs().Index
 	}
 	group, err := Open(index["near"], workers)
@@ -193,4 +193,33 @@ func TestWriteGoesOnPastARefusedFrame(t *testing.T) {
 	if err != nil || !bytes.Equal(got[:n], frame) || len(w.receive(w.Sockets[0], all)) > 0 {
 		t.Errorf("got %d bytes, %v; or the frame came back", n, err)
 	}
+}
+
+// The pages of this frame come to 18 pieces, one more than kernels hold by default.
+func TestFrameThatTheKernelCannotHoldGoesInPieces(t *testing.T) {
+	w := newWire(t, 1)
+	must(t, unix.SetsockoptInt(w.far, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 4<<20))
+	const payloadLen, headersLen = 15*32<<10 + 28<<10, 54
+	frame := tcpFrame(headersLen + payloadLen)
+	if refused := w.Sockets[0].Write([][][]byte{{frame}}); refused != 0 {
+		t.Fatal("the frame was refused")
+	}
+	arrived := 0
+	for piece := make([]byte, len(frame)); arrived < payloadLen; {
+		n, _, err := unix.Recvfrom(w.far, piece, unix.MSG_DONTWAIT)
+		must(t, err)
+		if sequence := binary.BigEndian.Uint32(piece[38:]); int(sequence) != arrived {
+			t.Fatalf("got byte %d after %d others", sequence, arrived)
+		}
+		arrived += n - headersLen
+	}
+}
+
+// tcpFrame returns a GSO frame with its offload header.
+func tcpFrame(size int) []byte {
+	frame := datagram{sender: 1, size: size}.frame()
+	frame[23], frame[46] = unix.IPPROTO_TCP, 5<<4
+	header := make([]byte, offload.HeaderLen)
+	offload.Header{NeedsChecksum: true, GSO: offload.GSOTCPv4, HeaderLen: 40, SegmentSize: 2004, ChecksumStart: 20, ChecksumOffset: 16}.Encode(header, 14)
+	return append(header, frame...)
 }

@@ -28,6 +28,7 @@ var (
 	runs     = flag.Int("runs", 5, "runs of each path in a row")
 	duration = flag.Duration("duration", 3*time.Second, "length of a run; under 1s is only a trial")
 	jsonPath = flag.String("json", "", "also write every sample to this `file`")
+	alone    = flag.Bool("alone", false, "leave the peers out, as for profiling")
 	plotPath = flag.String("plot", "", "also draw the TCP rows into this SVG `file`")
 )
 
@@ -65,6 +66,9 @@ func run() error {
 	fmt.Printf("Medians (and ranges) of %d interleaved runs of %s. The first path of a row is ours.\n", *runs, *duration)
 	var faults []error
 	for _, r := range chosen {
+		if *alone {
+			r.goals = nil
+		}
 		result := rowReport{Name: r.name, Title: r.title}
 		if err := r.measure(&result); err != nil {
 			result.Error = err.Error()
