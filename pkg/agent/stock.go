@@ -18,6 +18,9 @@ const (
 	minSpares = 4
 	maxSpares = 64
 	calmAfter = 30 * time.Second
+	// restockDelay keeps a probe that nobody waits for out of the way of the ADD that
+	// caused it.
+	restockDelay = 10 * time.Millisecond
 	// Spares are denied to other nodes, so they are a small part of a small range.
 	addressesPerSpare = 4
 	// maxMisses ends the search when every address is answered for, as by proxy ARP.
@@ -169,8 +172,15 @@ func (b *book) refill(s *stock) {
 			return
 		}
 		spare := &spare{addr: addr, stock: s, probed: make(chan struct{})}
+		var delay time.Duration
+		if len(s.spares) > 0 && s.spares[0].isProbed() {
+			delay = restockDelay
+		}
 		s.spares = append(s.spares, spare)
-		b.probes.Go(func() { b.probe(spare) })
+		b.probes.Go(func() {
+			time.Sleep(delay)
+			b.probe(spare)
+		})
 	}
 }
 

@@ -151,10 +151,10 @@ func await(ctx context.Context, what string, done func() (bool, error)) error {
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
+		if ctx.Err() != nil {
 			return fmt.Errorf("wait for %s: %w", what, ctx.Err())
 		}
+		// Go's own timers would round the pause up to a millisecond.
+		_ = unix.Nanosleep(new(unix.NsecToTimespec(int64(pause))), nil)
 	}
 }
