@@ -38,6 +38,7 @@ type Worker struct {
 
 	epoch    time.Time
 	now      time.Duration
+	spinner  spinner
 	stopping bool
 	fault    error // of the card's queues, which are then left alone
 
@@ -141,8 +142,9 @@ func (w *Worker) QPConfig(kind hermon.QPType, sendDepth int, ring *Ring) hermon.
 func (w *Worker) Now() time.Duration { return w.now }
 
 func (w *Worker) run() {
-	takeThread()
-	spin := spinner{limit: shortestSpin}
+	spin := &w.spinner
+	spin.epoch = w.epoch
+	spin.takeThread()
 	for !w.stopping {
 		w.now = time.Since(w.epoch)
 		w.mailbox.run()
@@ -193,8 +195,8 @@ func (w *Worker) await(patience time.Duration, ready func() bool) bool {
 		case waited >= patience:
 			return false
 		case moved > 0:
-		case waited < shortestSpin:
-			yieldCPU()
+		case waited < shortestSpin && w.now >= w.spinner.sharedUntil:
+			w.spinner.pause(w.now + waited)
 		case !w.arm():
 			w.waker.sleepOnChannel(patience - waited)
 			w.drainChannel()

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/ib-cni/ib-cni/pkg/ib"
 	"github.com/ib-cni/ib-cni/test/lab"
@@ -169,5 +170,6 @@ func addPartitions(b *bed) error {
 			return err
 		}
 	}
+	time.Sleep(25 * time.Second) // until new addresses have been announced for the last time
 	return nil
 }

@@ -1,0 +1,36 @@
+package datapath
+
+import (
+	"testing"
+	"time"
+)
+
+// pollsFor returns how long a spinner polls after work that comes at an interval.
+func pollsFor(s *spinner, interval time.Duration) (polled time.Duration) {
+	for range 10 {
+		at := s.idleSince + interval
+		s.worked(at, at)
+	}
+	for s.goesOn(s.idleSince + polled) {
+		polled += time.Microsecond
+	}
+	return polled
+}
+
+func TestPollingFollowsTheTraffic(t *testing.T) {
+	var s spinner
+	s.takeThread() // which ends with the test
+	if polled := pollsFor(&s, 250*time.Microsecond); polled != longestSpin {
+		t.Errorf("in a stream it polls for %s", polled)
+	}
+	if polled := pollsFor(&s, time.Millisecond); polled != shortestSpin {
+		t.Errorf("in a trickle it polls for %s", polled)
+	}
+	s.worked(s.idleSince, s.idleSince+2*crowdedWait)
+	if polled := pollsFor(&s, time.Millisecond); polled != 0 || s.urgentUntil == 0 {
+		t.Errorf("on a crowded core it polls for %s, and is urgent until %s", polled, s.urgentUntil)
+	}
+	if polled := pollsFor(&s, time.Second); polled != shortestSpin || s.urgentUntil != 0 {
+		t.Errorf("long after, it polls for %s, and is urgent until %s", polled, s.urgentUntil)
+	}
+}
