@@ -46,6 +46,7 @@ func startInstant(t testing.TB, mode Mode, sizes *datapath.Sizes, written func([
 		n.connectTo(peer)
 		peer.connectTo(n)
 	}
+	n.reaches(peer, peer.ipv4)
 	n.callLanes(func(l *lane) { l.worker.Settle() })
 	return n, peer, card
 }

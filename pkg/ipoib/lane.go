@@ -138,7 +138,8 @@ func (l *lane) sweepSoon() {
 		return
 	}
 	l.sweeping = true
-	l.after(sweepInterval, func() {
+	// On the beat of the worker's clock, so that all its lanes cost one wake-up.
+	l.after(sweepInterval-l.worker.Now()%sweepInterval, func() {
 		l.sweeping = false
 		if l.sweepPeers()+l.sweepInbound()+l.sweepGroups() > 0 {
 			l.sweepSoon()
