@@ -21,7 +21,7 @@ SYSTEM_PACKAGES = $(sort $(dir $(shell grep -rlE '^//go:build system' --include=
 
 # The suites would starve each other, and apt takes one caller at a time.
 .NOTPARALLEL:
-.PHONY: build packages plugins lint test test-unit test-system test-verbs test-opensm test-k8s image manifests race soak bench demo clean help
+.PHONY: build packages plugins lint test test-unit test-system test-verbs test-opensm test-k8s image manifests race soak fuzz bench demo clean help
 
 build: setup-build ## Build bin/ib-cni, bin/ib-agent and bin/ib-fabric
 	CGO_ENABLED=0 go build -trimpath -ldflags='-s -w $(STAMP)' -o bin/ ./cmd/ib-cni
@@ -70,6 +70,9 @@ manifests: $(KUBERNETES)/complete ## Generate deploy/k8s's resources from the He
 soak: setup-system build plugins race ## Inject faults for minutes, then measure memory at scale; SOAK='-for=1h -seed=7'
 	go test -exec '$(SUDO)' -tags system -count=1 -timeout=0 -v ./test/soak -for=4m $(SOAK)
 	go test -exec '$(SUDO)' -tags soak -count=1 -timeout=20m -v ./test/soak/scale
+
+fuzz: setup-unit ## Run every fuzzer; FUZZ=10s sets the time for each
+	scripts/fuzz $(or $(FUZZ),2m)
 
 bench: setup-bench build plugins ## Compare with the alternatives; BENCH=-help lists the options
 	go run -exec '$(SUDO)' ./test/bench $(BENCH)

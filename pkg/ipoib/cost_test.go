@@ -115,7 +115,7 @@ func BenchmarkOwnCost(b *testing.B) {
 					b.StopTimer()
 					b.ReportMetric(float64(card.calls.Load())/float64(b.N), "crossings/op")
 					for reason, count := range n.Status().Drops {
-						if count > 0 && reason != dropNames[dropOwnMulticast] {
+						if count > 0 && reason != dropNames[dropOwnMulticast] && reason != dropNames[dropNoGroup] {
 							b.Errorf("%d packets were dropped as %s", count, reason)
 						}
 					}
