@@ -29,7 +29,7 @@ func (e *examination) checkAgent(unreachable error) {
 		e.fault("agent", unreachable.Error(), "restart it: pods keep their links and addresses")
 		return
 	}
-	e.ok("agent", "version %s, with %d pod interfaces", e.report.Version, len(e.report.Pods))
+	e.ok("agent", "version %s; pod interfaces: %d", e.report.Version, len(e.report.Pods))
 	if !e.report.Ready && e.findings.Faults() == 0 {
 		e.fault("agent", e.report.Problem, "see that it has the cards that doctor has, and read its log")
 	}
