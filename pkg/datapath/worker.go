@@ -152,11 +152,12 @@ func (w *Worker) run() {
 		w.postSends()
 		moved += w.pollReceives()
 		w.pollSends()
-		if moved == 0 && spin.goesOn(w.now) {
+		switch {
+		case moved == 0 && spin.goesOn(w.now):
 			spin.pause(w.now)
-		} else if moved > 0 || w.arm() {
+		case moved > 0 || w.arm():
 			spin.worked(w.now, time.Since(w.epoch))
-		} else if !w.stopping && w.mailbox.mayRest() {
+		case !w.stopping && w.mailbox.mayRest():
 			w.waker.sleep()
 			w.drainChannel()
 		}
