@@ -52,6 +52,7 @@ test-system: setup-system build plugins race packages ## Test the binaries in na
 
 test-verbs: setup-verbs build plugins ## Test libibverbs on Soft-RoCE, in QEMU
 	scripts/guest-kernel
+	go build -o .cache/bench ./test/bench
 	go test -tags verbs -count=1 -timeout=30m ./test/verbs
 
 test-opensm: setup-opensm build ## Test against OpenSM on a simulated subnet
