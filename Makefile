@@ -70,6 +70,7 @@ manifests: $(KUBERNETES)/complete ## Generate deploy/k8s's resources from the He
 
 soak: setup-system build plugins race ## Inject faults for minutes, then measure memory at scale; SOAK='-for=1h -seed=7'
 	go test -exec '$(SUDO)' -tags system -count=1 -timeout=0 -v ./test/soak -for=4m $(SOAK)
+	go test -exec '$(SUDO)' -tags system -count=1 -v ./test/system/reliability -run FullNodes -slack=1
 	go test -exec '$(SUDO)' -tags soak -count=1 -timeout=20m -v ./test/soak/scale
 
 fuzz: setup-unit ## Run every fuzzer; FUZZ=10s sets the time for each

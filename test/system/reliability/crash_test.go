@@ -17,10 +17,10 @@ import (
 )
 
 // checkCrash starts the next agent while the kernel is still tearing the last one down.
-func checkCrash(t *testing.T, node *lab.Node, traffic load) {
+func checkCrash(t *testing.T, node *lab.Node, traffic load, limit time.Duration) {
 	t.Helper()
 	before := scene.Report(t, node).Pods
-	within(t, longestCrash, func() (back time.Duration) {
+	within(t, limit, func() (back time.Duration) {
 		killed := node.Agent
 		scene.Must(t, killed.Signal(unix.SIGKILL))
 		start := time.Now()
@@ -45,7 +45,7 @@ func TestACrashCostsLittle(t *testing.T) {
 			local := startLoad(t, a, scene.Pod(t, left, "beside", red, keys...))
 			scene.Pod(t, left, "elsewhere", blue)
 			start := time.Now()
-			checkCrash(t, left, startLoad(t, a, b))
+			checkCrash(t, left, startLoad(t, a, b), longestCrash)
 			if _, lost := local.since(t, start); lost > 0 {
 				t.Errorf("%d pings between pods of the node were lost", lost)
 			}
