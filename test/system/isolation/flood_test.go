@@ -18,13 +18,7 @@ func TestQuietPodBesideAFlood(t *testing.T) {
 	scene.InBothModes(t, func(t *testing.T, mode scene.Mode) {
 		left, right := scene.TwoNodes(t, scene.Partitions)
 		noisy, quiet := scene.Pod(t, left, "noisy", red, mode.Key), scene.Pod(t, left, "quiet", red, mode.Key)
-		flooded := right
-		if mode == scene.Datagram {
-			// Datagrams have no flow control: the card of a node that is sent more than
-			// its agent can take drops them whoever they are from.
-			flooded = scene.Node(t, left.Lab, "flooded", lab.NodeConfig{})
-		}
-		sink, server := scene.Pod(t, flooded, "sink", red, mode.Key), scene.Pod(t, right, "server", red, mode.Key)
+		sink, server := scene.Pod(t, right, "sink", red, mode.Key), scene.Pod(t, right, "server", red, mode.Key)
 		scene.AwaitReach(t, noisy, red, sink.IPv4(), mode.Reach)
 		scene.AwaitReach(t, quiet, red, server.IPv4(), mode.Reach)
 		flood(t, noisy, sink)
