@@ -164,7 +164,7 @@ func (a *Agent) start(newManager func() (manager, error)) (err error) {
 	a.held.Push(a.finishHandover)
 	a.background(a.accept)
 	log := a.config.Log.WithField("socket", a.listener.Addr().String())
-	if _, problem := a.readiness(); problem != nil {
+	if problem := readiness(a.manager.Ports()); problem != nil {
 		log = log.WithField("waitingFor", problem.Error())
 	}
 	log.Info("Serving")

@@ -87,13 +87,12 @@ func (a *Agent) checkSupply(s *site, network *api.Network) error {
 	return nil
 }
 
-// readiness returns the ports, and why no ADD at all could be served.
-func (a *Agent) readiness() (ports []partition.PortStatus, problem error) {
-	ports, err := a.manager.Ports()
+// readiness returns why no ADD at all could be served, given a listing of the ports.
+func readiness(ports []partition.PortStatus, err error) error {
 	if len(ports) == 0 && err != nil {
-		return nil, err
+		return err
 	}
-	return ports, anyActive(ports)
+	return anyActive(ports)
 }
 
 func anyActive(ports []partition.PortStatus) error {

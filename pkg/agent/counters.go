@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/ib-cni/ib-cni/pkg/ib"
 	"github.com/ib-cni/ib-cni/pkg/partition"
 )
 
@@ -33,10 +34,9 @@ func (r Report) drops(earlier *Report) *table {
 	if earlier != nil {
 		t = newTable("DROP REASON", "PARTITION", "PACKETS", "PACKETS/S")
 	}
-	for _, p := range r.Partitions {
-		drops, before := Drops(p), Drops(earlier.partition(p.Key))
+	add := func(name string, drops, before map[string]uint64) {
 		for _, reason := range slices.Sorted(maps.Keys(drops)) {
-			row := []any{reason, r.Name(p.Key), drops[reason]}
+			row := []any{reason, name, drops[reason]}
 			if earlier != nil {
 				row = append(row, r.rate(earlier, before[reason], drops[reason]))
 			}
@@ -45,7 +45,29 @@ func (r Report) drops(earlier *Report) *table {
 			}
 		}
 	}
+	for _, p := range r.Partitions {
+		add(r.Name(p.Key), Drops(p), Drops(earlier.partition(p.Key)))
+	}
+	for _, port := range r.Ports {
+		add(port.Name, r.cardDrops(port.GUID), earlier.cardDrops(port.GUID))
+	}
 	return t
+}
+
+// cardDrops is empty if there is no report, or no such port in it.
+func (r *Report) cardDrops(guid ib.GUID) map[string]uint64 {
+	drops := make(map[string]uint64)
+	if r == nil {
+		return drops
+	}
+	for _, port := range r.Ports {
+		for reason, count := range port.Drops {
+			if port.GUID == guid {
+				drops["card_"+string(reason)] = count
+			}
+		}
+	}
+	return drops
 }
 
 // partition is zero if there is no report, or no such partition in it.

@@ -82,6 +82,8 @@ func (n *fakeNode) Ports() ([]partition.PortStatus, error) {
 	return []partition.PortStatus{{Name: "card:1", GUID: 1, Active: n.health() == nil}}, nil
 }
 
+func (n *fakeNode) PortsWithDrops() ([]partition.PortStatus, error) { return n.Ports() }
+
 func (n *fakeNode) Close() error {
 	defer n.lock()()
 	for _, p := range n.partitions {

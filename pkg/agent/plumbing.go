@@ -18,6 +18,7 @@ type manager interface {
 	Adopt(partition.Key, partition.Options, []partition.Attachment) (_ plumbing, gone []partition.Attachment, _ error)
 	Prune() error
 	Ports() ([]partition.PortStatus, error)
+	PortsWithDrops() ([]partition.PortStatus, error)
 	Close() error
 }
 

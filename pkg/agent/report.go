@@ -53,7 +53,8 @@ type PodStatus struct {
 
 // Report describes the agent now.
 func (a *Agent) Report() Report {
-	ports, problem := a.readiness()
+	ports, err := a.manager.PortsWithDrops()
+	problem := readiness(ports, err)
 	report := Report{
 		Version: api.Release(), Time: time.Now(), Privileges: OwnPrivileges(), Fabric: a.softFabric(),
 		Ready: problem == nil, Problem: errorText(problem),
@@ -112,10 +113,11 @@ func (r Report) PortName(guid ib.GUID) string {
 // Name returns a partition's name for people, as mlx5_2:1/0x8010.
 func (r Report) Name(key partition.Key) string { return r.PortName(key.GUID) + "/" + key.PKey.String() }
 
-// Drops returns a partition's drops by reason, from the source filters and the instance.
+// Drops returns a partition's drops by reason, from the kernel and the instance.
 func Drops(p partition.Status) map[string]uint64 {
 	drops := make(map[string]uint64)
 	maps.Copy(drops, p.Filtered)
+	maps.Copy(drops, p.Dropped)
 	if p.Instance != nil {
 		maps.Copy(drops, p.Instance.Drops)
 	}

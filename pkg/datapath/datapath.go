@@ -25,8 +25,8 @@ type Uplink interface {
 	Write(frames [][][]byte) (refused int)
 	// FDs returns descriptors of which one is readable while frames wait.
 	FDs() []int
-	// Overflows counts the frames lost because the worker did not keep up.
-	Overflows() uint64
+	// CountDrops adds the frames that never reached the worker, by reason.
+	CountDrops(map[string]uint64)
 }
 
 // FrameLimits says which GSO packets a kernel takes from an uplink.

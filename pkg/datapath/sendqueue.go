@@ -33,7 +33,7 @@ type SendQueue struct {
 	Failed func(error)
 	// Resumed is told, by mail, when sends complete after AwaitRoom gave up.
 	Resumed func()
-	// Lost counts the requests that failed or were never completed.
+	// Lost counts the packets whose requests failed or were never completed.
 	Lost uint64
 	// Proven is set once a request has succeeded.
 	Proven bool
@@ -46,10 +46,16 @@ type SendQueue struct {
 	// Requests are numbered as they are added; those below done are over.
 	added, done uint32
 	batch       []hermon.Send
-	lent        [][2]*Buffer
+	lent        []loan
 	afterwards  []afterward
 
 	stalled, failing bool
+}
+
+// A loan is what a request holds until it is over.
+type loan struct {
+	buffers [2]*Buffer
+	packets uint64 // those that end in it
 }
 
 type afterward struct {
@@ -60,7 +66,7 @@ type afterward struct {
 // NewSendQueue starts sending on a queue pair made from [Worker.QPConfig].
 func (w *Worker) NewSendQueue(qp *hermon.QP, depth int) *SendQueue {
 	w.lastQueue++
-	q := &SendQueue{worker: w, qp: qp, serial: w.lastQueue, depth: depth, lent: make([][2]*Buffer, 1<<bits.Len(uint(depth-1)))}
+	q := &SendQueue{worker: w, qp: qp, serial: w.lastQueue, depth: depth, lent: make([]loan, 1<<bits.Len(uint(depth-1)))}
 	w.queues[q.serial] = q
 	return q
 }
@@ -103,7 +109,7 @@ func (q *SendQueue) Add(to Target, head, body Part) {
 		Parts: [2]hermon.Span{w.mr.Span(head.Bytes), w.mr.Span(body.Bytes)},
 		AH:    to.AH, QPN: to.QPN, QKey: to.QKey,
 	})
-	*q.loan(q.added) = [2]*Buffer{head.Buffer, body.Buffer}
+	*q.loan(q.added) = loan{[2]*Buffer{head.Buffer, body.Buffer}, 1}
 	head.Buffer.Retain()
 	if body.Buffer != nil {
 		body.Buffer.Retain()
@@ -112,19 +118,29 @@ func (q *SendQueue) Add(to Target, head, body Part) {
 	w.outstanding++
 }
 
-// Append copies data to the end of the last message, and reports whether it
+// AddSplit is Add for a packet that takes as many messages of a connection as it needs.
+func (q *SendQueue) AddSplit(packet Part) {
+	for ; len(packet.Bytes) > MessageSize; packet.Bytes = packet.Bytes[MessageSize:] {
+		q.Add(Target{}, Part{packet.Bytes[:MessageSize], packet.Buffer}, Part{})
+		q.loan(q.added - 1).packets = 0
+	}
+	q.Add(Target{}, packet, Part{})
+}
+
+// Append copies a packet to the end of the last message, and reports whether it
 // could: that message must be unposted, in one part that starts its buffer, and
 // stay within limit.
 func (q *SendQueue) Append(data []byte, limit int) bool {
 	if len(q.batch) == 0 {
 		return false
 	}
-	last, buffer := &q.batch[len(q.batch)-1], q.loan(q.added - 1)[0]
+	last, buffer := &q.batch[len(q.batch)-1], q.loan(q.added - 1).buffers[0]
 	length := int(last.Parts[0].Length)
 	if last.Parts[1].Length != 0 || last.Parts[0].Addr != q.worker.mr.Span(buffer.Bytes).Addr || length+len(data) > min(limit, len(buffer.Bytes)) {
 		return false
 	}
 	last.Parts[0].Length += uint32(copy(buffer.Bytes[length:], data))
+	q.loan(q.added-1).packets++
 	return true
 }
 
@@ -137,7 +153,9 @@ func (q *SendQueue) AfterSends(task func()) {
 // abandon forgets what is outstanding. The queue pair must be in RESET or gone.
 func (q *SendQueue) abandon() {
 	q.batch, q.failing = q.batch[:0], false
-	q.Lost += uint64(q.Outstanding())
+	for request := q.done; request != q.added; request++ {
+		q.Lost += q.loan(request).packets
+	}
 	q.complete(q.added)
 }
 
@@ -147,7 +165,7 @@ func (q *SendQueue) Close() {
 	delete(q.worker.queues, q.serial)
 }
 
-func (q *SendQueue) loan(request uint32) *[2]*Buffer { return &q.lent[int(request)&(len(q.lent)-1)] }
+func (q *SendQueue) loan(request uint32) *loan { return &q.lent[int(request)&(len(q.lent)-1)] }
 
 // Post hands the card what has been added, ahead of the end of the batch.
 func (q *SendQueue) Post() {
@@ -158,7 +176,7 @@ func (q *SendQueue) Post() {
 	posted, err := q.qp.PostSend(q.batch)
 	for range q.batch[posted:] {
 		q.added--
-		q.Lost++
+		q.Lost += q.loan(q.added).packets
 		q.repay(q.added)
 	}
 	q.batch = q.batch[:0]
@@ -168,7 +186,7 @@ func (q *SendQueue) Post() {
 }
 
 func (q *SendQueue) repay(request uint32) {
-	for _, buffer := range q.loan(request) {
+	for _, buffer := range q.loan(request).buffers {
 		if buffer != nil {
 			buffer.Release()
 		}
@@ -220,7 +238,7 @@ func (w *Worker) pollSends() int {
 			continue // abandoned already
 		}
 		if completion.Status != hermon.StatusSuccess {
-			q.Lost++
+			q.Lost += q.loan(request).packets
 			q.fail(errors.New(completion.Status.String()))
 		} else {
 			q.Proven = true

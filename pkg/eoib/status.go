@@ -86,12 +86,12 @@ func (s *station) counters() Counters {
 			c.Sent.Merge(l.sent)
 			c.Received.Merge(l.received)
 			if l.uplink != nil {
-				drops[dropUplinkOverflow] += l.uplink.Overflows()
+				l.uplink.CountDrops(c.Drops)
 			}
 		})
 	}
 	for reason := notDropped + 1; reason < dropReasons; reason++ {
-		c.Drops[dropNames[reason]] = drops[reason] + s.drops[reason].Load()
+		c.Drops[dropNames[reason]] += drops[reason] + s.drops[reason].Load()
 	}
 	return c
 }

@@ -29,6 +29,8 @@ type Provider interface {
 type DeviceDriver interface {
 	Query() (DeviceInfo, error)
 	QueryPort(PortNumber) (PortInfo, error)
+	// QueryDrops leaves out the reasons that the card does not count.
+	QueryDrops(PortNumber) map[DropReason]uint64
 	// NextEvent blocks for an asynchronous event and acknowledges it. Close
 	// interrupts it with an error.
 	NextEvent() (Event, error)

@@ -90,6 +90,8 @@ func (o *fakeObject) QueryPort(port PortNumber) (info PortInfo, err error) {
 	return info, o.card.fault([]string{"QueryPort 1", "QueryPort 2"}[port-1])
 }
 
+func (o *fakeObject) QueryDrops(PortNumber) map[DropReason]uint64 { return nil }
+
 func (o *fakeObject) NextEvent() (Event, error) {
 	select {
 	case event, plugged := <-o.card.events:

@@ -95,12 +95,8 @@ func (c *connection) post(p *packet, patience time.Duration) bool {
 	if len(record) <= packLimit && c.queue.Append(record, datapath.MessageSize) {
 		return true
 	}
-	for len(record) > 0 {
-		piece := record[:min(len(record), datapath.MessageSize)]
-		c.queue.Add(datapath.Target{}, datapath.Part{Bytes: piece, Buffer: p.buffer}, datapath.Part{})
-		record = record[len(piece):]
-	}
-	if len(p.frame) > datapath.MessageSize {
+	c.queue.AddSplit(datapath.Part{Bytes: record, Buffer: p.buffer})
+	if len(record) > datapath.MessageSize {
 		c.queue.Post() // nothing can be appended, so let the card begin
 	}
 	return true

@@ -81,8 +81,8 @@ func (in *Instance) Status() Status {
 		s.Traffic.FramesSent.Merge(l.traffic.FramesSent)
 		s.Traffic.FramesReceived.Merge(l.traffic.FramesReceived)
 		s.Connections += int(l.connections.Load())
+		l.uplink.CountDrops(s.Drops)
 		drops := l.drops
-		drops[dropUplinkOverflow] += l.uplink.Overflows()
 		drops[dropSendStalled] += l.datagrams.Stalled
 		drops[dropNoBuffer] += l.datagrams.Starved
 		drops[dropSendFailed] += l.datagrams.Lost

@@ -23,21 +23,32 @@ type PortStatus struct {
 	MTU      int       `json:"mtu"`
 	Mbps     int       `json:"mbps"`
 	PKeys    []ib.PKey `json:"pkeys"`
+	// Drops are the card's own, which only PortsWithDrops asks for.
+	Drops map[hermon.DropReason]uint64 `json:"drops,omitempty"`
 }
 
 // Ports lists the usable cards' ports. The error tells of cards left out, or that
 // there are none.
-func (m *Manager) Ports() ([]PortStatus, error) {
+func (m *Manager) Ports() ([]PortStatus, error) { return m.ports(false) }
+
+// PortsWithDrops is Ports, and waits for the cards' firmware.
+func (m *Manager) PortsWithDrops() ([]PortStatus, error) { return m.ports(true) }
+
+func (m *Manager) ports(withDrops bool) ([]PortStatus, error) {
 	ports, release, err := scan(m.config.Registry)
 	defer release()
 	var statuses []PortStatus
 	for _, port := range ports {
 		info := port.Info()
-		statuses = append(statuses, PortStatus{
+		status := PortStatus{
 			Name: port.String(), GUID: guidOf(port), Firmware: port.Device().Info().Firmware,
 			State: info.State.String(), Active: info.State == hermon.PortActive, RoCE: info.RoCE,
 			LID: info.LID, SMLID: info.SMLID, MTU: info.MTU.Bytes(), Mbps: info.Mbps, PKeys: info.Memberships(),
-		})
+		}
+		if withDrops {
+			status.Drops = port.Drops()
+		}
+		statuses = append(statuses, status)
 	}
 	return statuses, err
 }

@@ -15,13 +15,14 @@ import (
 // A pod's link changes without a word to us: it goes with its namespace, and a
 // chained plugin may give it another MAC or MTU.
 
-func (p *Partition) linkRemoved(s *side, index int) {
+func (p *Partition) linkRemoved(s *side, link netdev.Sighting) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if pod := s.pods[index]; pod != nil {
+	if pod := s.pods[link.Index]; pod != nil {
+		s.linkDrops.ofRemoved += link.Dropped
 		p.vanish(pod)
 	}
-	if p.router != nil && s == p.bridged && index == p.router.port {
+	if p.router != nil && s == p.bridged && link.Index == p.router.port {
 		p.router.stale = true
 		p.nudge()
 	}

@@ -67,6 +67,7 @@ func (p *Partition) tend(ctx context.Context) error {
 		if err := p.start(ctx); err != nil {
 			p.mu.Lock()
 			p.problem = err
+			p.noteOutage(true)
 			p.mu.Unlock()
 			return err
 		}
@@ -160,6 +161,7 @@ func (p *Partition) start(ctx context.Context) (err error) {
 
 	p.mu.Lock()
 	p.instance = instance
+	p.noteOutage(false)
 	p.restoreAddresses()
 	in, promiscuous := p.asIPoIB(), p.promiscuous
 	p.mu.Unlock()
@@ -175,6 +177,7 @@ func (p *Partition) start(ctx context.Context) (err error) {
 func (p *Partition) stop(reason error) error {
 	p.mu.Lock()
 	p.instance, p.problem, p.portName = nil, reason, ""
+	p.noteOutage(true)
 	p.mu.Unlock()
 	p.port = nil
 	return errors.Join(p.running.Unwind(), p.holding.Unwind())

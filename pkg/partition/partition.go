@@ -53,6 +53,7 @@ type Partition struct {
 	instance    instance
 	portName    string
 	problem     error // why there is no instance
+	outage      outage
 	promiscuous bool
 	routed      *side
 	router      *router
@@ -181,6 +182,7 @@ type Status struct {
 	Routed   bool              `json:"routed"`
 	Isolated bool              `json:"isolated"` // the port is a limited member
 	Filtered map[string]uint64 `json:"filtered"` // frames dropped by source filters, by reason
+	Dropped  map[string]uint64 `json:"dropped"`  // and otherwise in the kernel
 	Instance *ipoib.Status     `json:"instance,omitempty"`
 	EoIB     *eoib.Status      `json:"eoib,omitempty"` // in place of Instance
 }
@@ -199,10 +201,15 @@ func (p *Partition) Status() Status {
 	if p.ctx.Err() != nil {
 		return status
 	}
+	status.Dropped = p.kernelDrops()
 	for _, side := range p.sides() {
 		status.Isolated = status.Isolated || side.filter.IsIsolated()
 		for reason, count := range side.filter.Counts() {
-			status.Filtered[string(reason)] += count
+			if reason == filter.Withheld {
+				status.Dropped[string(reason)] += count
+			} else {
+				status.Filtered[string(reason)] += count
+			}
 		}
 	}
 	return status

@@ -14,12 +14,13 @@ import (
 // pods, and the host's for routed ones.
 type side struct {
 	*netdev.Namespace
-	kind     filter.Kind
-	filter   *filter.Filter
-	watchers undo.Stack
-	claims   undo.Stack   // the watcher of the addresses that pods try
-	pods     map[int]*pod // by the index of their link; guarded by Partition.mu
-	strays   []int        // pods' links that have no record; guarded by Partition.mu
+	kind      filter.Kind
+	filter    *filter.Filter
+	watchers  undo.Stack
+	claims    undo.Stack   // the watcher of the addresses that pods try
+	pods      map[int]*pod // by the index of their link; guarded by Partition.mu
+	strays    []int        // pods' links that have no record; guarded by Partition.mu
+	linkDrops linkDrops    // guarded by Partition.mu
 }
 
 // openSide takes on the pods that a namespace has and attachments lists, and removes
@@ -32,7 +33,7 @@ func (p *Partition) openSide(namespace *netdev.Namespace, kind filter.Kind, atta
 	}
 	s := &side{Namespace: namespace, kind: kind, filter: table, pods: make(map[int]*pod)}
 	lost := func() { p.reviewAll(s) }
-	if err := s.keep(s.WatchRemovals(func(link netdev.Sighting) { p.linkRemoved(s, link.Index) }, lost)); err != nil {
+	if err := s.keep(s.WatchRemovals(func(link netdev.Sighting) { p.linkRemoved(s, link) }, lost)); err != nil {
 		return s, err
 	}
 	if err := s.keep(s.WatchFarEnds(func(far netdev.Sighting) { p.farEndChanged(s, far) }, lost)); err != nil {

@@ -63,12 +63,14 @@ var (
 // A backlog is what the sorter and one worker share. Being kept by the kernel, it
 // also tells a process that takes the sockets over where to go on reading.
 type backlog struct {
-	heads   [queuesPerWorker]atomic.Uint32
-	_       [56]byte // the reader's cache line ends here
-	refused atomic.Uint64
-	total   [queuesPerWorker]atomic.Int32
-	_       [48]byte
-	sender  [senders][queuesPerWorker]atomic.Int32
+	heads     [queuesPerWorker]atomic.Uint32
+	_         [56]byte // the reader's cache line ends here
+	refused   atomic.Uint64
+	total     [queuesPerWorker]atomic.Int32
+	tagged    atomic.Uint64
+	abandoned atomic.Uint64 // in the sockets that these have replaced
+	_         [32]byte
+	sender    [senders][queuesPerWorker]atomic.Int32
 }
 
 func senderOf(frame []byte) int {

@@ -119,6 +119,18 @@ func Inherit(fds []int) (_ *Group, err error) {
 	return g, g.mapSockets()
 }
 
+// Supersede carries on the counts of a group with as many workers, whose waiting frames
+// nobody will read. Neither may be in use.
+func (g *Group) Supersede(old *Group) {
+	for worker, s := range old.Sockets {
+		s.collectLosses()
+		heir := g.Sockets[worker].backlog
+		heir.refused.Add(s.backlog.refused.Load())
+		heir.tagged.Add(s.backlog.tagged.Load())
+		heir.abandoned.Add(s.backlog.abandoned.Load() + s.queues[express].filled() + s.queues[bulk].filled())
+	}
+}
+
 func (g *Group) closeOnError(err *error) {
 	if *err != nil {
 		*err = errors.Join(fmt.Errorf("set up packet sockets: %w", *err), g.Close())

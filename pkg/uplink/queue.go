@@ -87,6 +87,17 @@ func (q *queue) peek(lengths []int) (n int) {
 	return n
 }
 
+// filled counts the waiting frames without relying on the head, which a reader that died
+// may have left behind.
+func (q *queue) filled() (n uint64) {
+	for i := range q.slots {
+		if q.slots[i].isFilled() {
+			n++
+		}
+	}
+	return n
+}
+
 func (q *queue) read(frames [][]byte) error {
 	if len(frames) == 0 {
 		return nil

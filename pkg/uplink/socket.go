@@ -33,7 +33,7 @@ func (s *Socket) Peek(lengths []int) int {
 		waitingBulk = s.queues[bulk].peek(lengths[n:min(n+waitingBulk, len(lengths))])
 	}
 	if n+waitingBulk == 0 && (s.queues[express].losing || s.queues[bulk].losing) {
-		s.Overflows()
+		s.collectLosses()
 		s.queues[express].losing, s.queues[bulk].losing = false, false
 		s.backlog.reset()
 	}
@@ -84,10 +84,16 @@ func (s *Socket) writeInPieces(parts [][]byte) bool {
 	}
 }
 
-// Overflows counts the frames for which there was no room.
-func (s *Socket) Overflows() uint64 {
+// CountDrops adds the frames that never reached the worker, by reason.
+func (s *Socket) CountDrops(drops map[string]uint64) {
+	s.collectLosses()
+	drops["uplink_overflow"] += s.backlog.refused.Load()
+	drops["vlan_tagged"] += s.backlog.tagged.Load()
+	drops["upgrade_failed"] += s.backlog.abandoned.Load()
+}
+
+func (s *Socket) collectLosses() {
 	for kind := range s.queues {
 		s.queues[kind].collectLosses()
 	}
-	return s.backlog.refused.Load()
 }

@@ -12,8 +12,8 @@ import (
 )
 
 // The sorter is the program of the sockets' fanout group. It sees each frame from
-// the IP header on, and returns the number of a socket: the sink's, which is also
-// what a read past the end of the frame returns, or a worker's queue's.
+// the IP header on, and returns the number of a socket: a worker's queue's, or the
+// sink's for a frame that it has counted as dropped.
 const sinkSocket, firstQueueSocket = 0, 1
 
 // Offsets in struct __sk_buff.
@@ -32,11 +32,11 @@ func loadSorter(backlogs *ebpf.Map) (*ebpf.Program, error) {
 		Name: "ib_cni_sorter", Type: ebpf.SocketFilter, License: "Apache-2.0",
 		Instructions: slices.Concat(
 			asm.Instructions{asm.Mov.Reg(regContext, asm.R1)},
-			// The kernel has taken the tag off another VLAN's frame, which would pass for ours.
-			asm.Instructions{asm.LoadMem(asm.R0, regContext, skbVLANPresent, asm.Word), asm.JNE.Imm(asm.R0, 0, "sink")},
 			chooseWorker(int32(backlogs.MaxEntries())),
 			findSender(),
 			findBacklog(backlogs),
+			// The kernel has taken the tag off another VLAN's frame, which would pass for ours.
+			asm.Instructions{asm.LoadMem(asm.R0, regContext, skbVLANPresent, asm.Word), asm.JNE.Imm(asm.R0, 0, "tagged")},
 			chooseQueue(layoutFor(int(backlogs.MaxEntries()))),
 		),
 	})
@@ -51,6 +51,11 @@ func unlessEtherType(etherType uint16, label string) asm.Instructions {
 		asm.LoadMem(asm.R0, regContext, skbProtocol, asm.Word),
 		asm.JNE.Imm(asm.R0, int32(bits.ReverseBytes16(etherType)), label),
 	}
+}
+
+// unlessAsLong must precede packet loads: one past the end would sink the frame uncounted.
+func unlessAsLong(length int32, label string) asm.Instructions {
+	return asm.Instructions{asm.LoadMem(asm.R0, regContext, skbLen, asm.Word), asm.JLT.Imm(asm.R0, length, label)}
 }
 
 func label(name string) asm.Instructions {
@@ -68,14 +73,14 @@ func chooseWorker(workers int32) asm.Instructions {
 		return asm.Instructions{load, asm.Xor.Reg32(regWorker, asm.R0), asm.Mul.Imm32(regWorker, 0x61c88647), asm.HostTo(asm.BE, regWorker, asm.Word)}
 	}
 	return slices.Concat(start,
-		unlessEtherType(unix.ETH_P_IP, "ipv6"),
+		unlessEtherType(unix.ETH_P_IP, "ipv6"), unlessAsLong(20, "hashed"),
 		mix(asm.LoadAbs(12, asm.Word)), mix(asm.LoadAbs(16, asm.Word)),
 		asm.Instructions{
 			asm.LoadAbs(6, asm.Half), asm.JSet.Imm(asm.R0, 0x3fff, "hashed"), // a fragment
 			asm.LoadAbs(0, asm.Byte), asm.And.Imm(asm.R0, 0x0f), asm.LSh.Imm(asm.R0, 2), asm.Mov.Reg(regPortsAt, asm.R0),
 			asm.LoadAbs(9, asm.Byte), asm.Ja.Label("transport"),
 		},
-		label("ipv6"), unlessEtherType(unix.ETH_P_IPV6, "hashed"),
+		label("ipv6"), unlessEtherType(unix.ETH_P_IPV6, "hashed"), unlessAsLong(41, "hashed"),
 		mix(asm.LoadAbs(20, asm.Word)), mix(asm.LoadAbs(36, asm.Word)),
 		asm.Instructions{
 			asm.Mov.Imm(regPortsAt, 40), asm.LoadAbs(6, asm.Byte), asm.JNE.Imm(asm.R0, unix.IPPROTO_HOPOPTS, "transport"),
@@ -85,7 +90,9 @@ func chooseWorker(workers int32) asm.Instructions {
 			asm.JEq.Imm(asm.R0, unix.IPPROTO_TCP, "ports").WithSymbol("transport"),
 			asm.JNE.Imm(asm.R0, unix.IPPROTO_UDP, "hashed"),
 		},
-		label("ports"), mix(asm.LoadInd(asm.R0, regPortsAt, 0, asm.Word)),
+		label("ports"),
+		asm.Instructions{asm.LoadMem(asm.R0, regContext, skbLen, asm.Word), asm.Sub.Imm(asm.R0, 4), asm.JLT.Reg(asm.R0, regPortsAt, "hashed")},
+		mix(asm.LoadInd(asm.R0, regPortsAt, 0, asm.Word)),
 		label("hashed"),
 		asm.Instructions{asm.Mul.Imm32(regWorker, 0x61c88647), asm.RSh.Imm32(regWorker, 16), asm.Mod.Imm32(regWorker, workers)},
 	)
@@ -96,7 +103,7 @@ func findSender() (program asm.Instructions) {
 	program = append(program, asm.Mov.Imm(regSender, 0))
 	for _, at := range senderAt {
 		next := fmt.Sprintf("not %#x", at.etherType)
-		program = slices.Concat(program, unlessEtherType(at.etherType, next),
+		program = slices.Concat(program, unlessEtherType(at.etherType, next), unlessAsLong(at.offset+2, next),
 			asm.Instructions{asm.LoadAbs(at.offset, asm.Half), asm.Mov.Reg(regSender, asm.R0)}, label(next))
 	}
 	return append(program, asm.And.Imm(regSender, senders-1))
@@ -134,6 +141,9 @@ func chooseQueue(l layout) asm.Instructions {
 			asm.Return(),
 		}
 	}
+	drop := func(name string, counter uintptr) asm.Instructions {
+		return asm.Instructions{asm.Mov.Imm(regCost, 1).WithSymbol(name), add(regBacklog, int16(counter), asm.DWord), asm.Ja.Label("sink")}
+	}
 	return slices.Concat(
 		asm.Instructions{
 			asm.LoadMem(regCost, regContext, skbLen, asm.Word), asm.Add.Imm(regCost, l.frameCost()),
@@ -147,9 +157,8 @@ func chooseQueue(l layout) asm.Instructions {
 			asm.Add.Reg32(regTotal, regOwn), asm.JSGT.Imm32(regTotal, l.capacity(bulk), "refuse"),
 		},
 		enqueue(bulk),
-		asm.Instructions{
-			asm.Mov.Imm(regCost, 1).WithSymbol("refuse"), add(regBacklog, int16(unsafe.Offsetof(backlog{}.refused)), asm.DWord),
-			asm.Mov.Imm(asm.R0, sinkSocket).WithSymbol("sink"), asm.Return(),
-		},
+		drop("refuse", unsafe.Offsetof(backlog{}.refused)),
+		drop("tagged", unsafe.Offsetof(backlog{}.tagged)),
+		asm.Instructions{asm.Mov.Imm(asm.R0, sinkSocket).WithSymbol("sink"), asm.Return()},
 	)
 }

@@ -99,6 +99,14 @@ func (w *wire) receive(s *Socket, limit int) (got []datagram) {
 
 const all = 1 << 20
 
+func dropsOf(g *Group) map[string]uint64 {
+	drops := make(map[string]uint64)
+	for _, s := range g.Sockets {
+		s.CountDrops(drops)
+	}
+	return drops
+}
+
 func TestSmallAndLargeFramesStayInOrder(t *testing.T) {
 	w := newWire(t, 1)
 	var sent, received uint32
@@ -137,7 +145,7 @@ func TestQuietSenderLosesNothingAndGoesFirst(t *testing.T) {
 			}
 		}
 	}
-	if lost := w.Sockets[0].Overflows(); fromQuiet != quiet || lost == 0 || int(lost)+len(got) != flood+quiet {
+	if lost := dropsOf(w.Group)["uplink_overflow"]; fromQuiet != quiet || lost == 0 || int(lost)+len(got) != flood+quiet {
 		t.Errorf("%d of the quiet sender's %d arrived; in all %d arrived and %d are counted as lost", fromQuiet, quiet, len(got), lost)
 	}
 }
@@ -179,6 +187,52 @@ func TestHeirGoesOnWhereTheOwnerStopped(t *testing.T) {
 	w.receive(w.Sockets[0], 40)
 	if got := w.receive(heir.Sockets[0], all); len(got) != 60 || got[0].number != 40 {
 		t.Errorf("the heir got %v", got)
+	}
+}
+
+func TestFrameOfAnyLengthIsReadOrCounted(t *testing.T) {
+	for _, workers := range []int{1, 4} {
+		w := newWire(t, workers)
+		sent := 0
+		for _, start := range [][]byte{
+			{0x08, 0x00, 0x4f, 11: unix.IPPROTO_TCP}, {0x08, 0x06},
+			{0x86, 0xdd, 0x60, 8: unix.IPPROTO_UDP}, {0x86, 0xdd, 0x60, 42: unix.IPPROTO_TCP},
+		} {
+			for length := 14; length < 90; length++ {
+				frame := make([]byte, 90)
+				copy(frame[12:], start)
+				_, err := unix.Write(w.far, frame[:length])
+				must(t, err)
+				sent++
+			}
+		}
+		_, err := unix.Write(w.far, []byte{12: 0x81, 15: 5, 16: 0x08, 59: 0})
+		must(t, err)
+		waiting := 0
+		for _, s := range w.Sockets {
+			waiting += s.Peek(make([]int, 2*sent))
+		}
+		if drops := dropsOf(w.Group); waiting != sent || drops["vlan_tagged"] != 1 {
+			t.Errorf("with %d workers, %d of %d frames wait, and the drops are %v", workers, waiting, sent, drops)
+		}
+	}
+}
+
+func TestSupersededFramesAreCounted(t *testing.T) {
+	w := newWire(t, 1)
+	const sent, read = 20000, 40
+	for number := range uint32(sent) {
+		w.send(datagram{sender: 1, number: number, size: 1000})
+	}
+	w.receive(w.Sockets[0], read)
+	near, err := netlink.LinkByName("near")
+	must(t, err)
+	fresh, err := Open(near.Attrs().Index, 1)
+	must(t, err)
+	defer fresh.Close()
+	fresh.Supersede(w.Group)
+	if drops := dropsOf(fresh); drops["upgrade_failed"] == 0 || drops["upgrade_failed"]+drops["uplink_overflow"] != sent-read {
+		t.Errorf("%d frames were not read, and the drops are %v", sent-read, drops)
 	}
 }
 

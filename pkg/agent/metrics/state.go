@@ -32,6 +32,7 @@ var (
 
 	portActive = gauge("ib_cni_port_active", "Whether the port is active.", "port")
 	portRate   = gauge("ib_cni_port_rate_bytes_per_second", "The rate of the port's link.", "port")
+	portDrops  = counter("ib_cni_port_dropped_packets_total", "Packets that the card let go, whichever program they were for.", "port", "reason")
 
 	partitionUp = gauge("ib_cni_partition_up", "Whether the partition's pods can reach the fabric.", "port", "pkey")
 	limited     = gauge("ib_cni_partition_limited", "Whether the port is a limited member.", "port", "pkey")
@@ -60,6 +61,9 @@ func (s state) Collect(out chan<- prometheus.Metric) {
 	for _, port := range report.Ports {
 		out <- portActive.is(truth(port.Active), port.Name)
 		out <- portRate.is(float64(port.Mbps)*1e6/8, port.Name)
+		for reason, count := range port.Drops {
+			out <- portDrops.is(float64(count), port.Name, string(reason))
+		}
 	}
 	for _, p := range report.Partitions {
 		collectPartition(out, p, report.PortName(p.GUID), p.PKey.String())

@@ -84,5 +84,5 @@ func (u *Uplink) Write(frames [][][]byte) int {
 // FDs implements [datapath.Uplink].
 func (u *Uplink) FDs() []int { return []int{u.bell} }
 
-// Overflows implements [datapath.Uplink].
-func (u *Uplink) Overflows() uint64 { return 0 }
+// CountDrops implements [datapath.Uplink].
+func (u *Uplink) CountDrops(map[string]uint64) {}

@@ -6,14 +6,16 @@ import (
 	"github.com/ib-cni/ib-cni/pkg/hermon"
 )
 
-func testWrongQKey(_ *testing.T, a, b *host) {
+func testWrongQKey(t *testing.T, a, b *host) {
 	from, to := pair(hermon.UD, a, b)
+	before := b.port.Drops()[hermon.DropQKey]
 	offered := to.offer(2, 100)
 	wrong := from.request(1, from.buffer(100))
 	wrong.QKey++
 	from.post(wrong)
 	from.wantSent(hermon.StatusSuccess, 1)
 	to.wantMessage(offered, 0, from.send(99))
+	eventually(t, "the card to count the drop", func() bool { return b.port.Drops()[hermon.DropQKey] > before })
 }
 
 func testDatagramWithoutReceive(t *testing.T, a, b *host) {

@@ -56,7 +56,7 @@ func (d *device) QueryPort(port hermon.PortNumber) (hermon.PortInfo, error) {
 		SMLID:    ib.LID(attr.sm_lid),
 		SMSL:     ib.SL(attr.sm_sl),
 		MTU:      ib.MTU(attr.active_mtu),
-		Mbps:     readMbps(filepath.Join(C.GoString(&d.context.device.ibdev_path[0]), "ports", strconv.Itoa(int(port)))),
+		Mbps:     readMbps(d.portDir(port)),
 	}
 	gid, gidErr := d.queryGID(port, roce, int(attr.gid_tbl_len))
 	pkeys, pkeyErr := d.queryPKeys(port, int(attr.pkey_tbl_len))
@@ -73,6 +73,19 @@ func (d *device) QueryPort(port hermon.PortNumber) (hermon.PortInfo, error) {
 	defer d.mu.Unlock()
 	d.links[port] = link{roce: roce, mbps: info.Mbps, gid: gid}
 	return info, nil
+}
+
+func (d *device) QueryDrops(port hermon.PortNumber) map[hermon.DropReason]uint64 {
+	drops := readDrops(d.portDir(port))
+	var attr C.struct_ibv_port_attr
+	if C.shim_query_port(d.context, C.uint8_t(port), &attr) == 0 {
+		drops[hermon.DropPKey], drops[hermon.DropQKey] = uint64(attr.bad_pkey_cntr), uint64(attr.qkey_viol_cntr)
+	}
+	return drops
+}
+
+func (d *device) portDir(port hermon.PortNumber) string {
+	return filepath.Join(C.GoString(&d.context.device.ibdev_path[0]), "ports", strconv.Itoa(int(port)))
 }
 
 func (d *device) queryGID(port hermon.PortNumber, roce bool, tableSize int) (gidEntry, error) {

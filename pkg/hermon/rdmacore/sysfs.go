@@ -33,6 +33,25 @@ func parseMbps(rate string) int {
 	return 0
 }
 
+// dropCounters are files of a port. The first is ConnectX's own, and the others are
+// InfiniBand's PortCounters.
+var dropCounters = map[hermon.DropReason]string{
+	hermon.DropNoReceive: "hw_counters/out_of_buffer",
+	hermon.DropMalformed: "counters/port_rcv_errors",
+	hermon.DropDamaged:   "counters/port_rcv_remote_physical_errors",
+	hermon.DropNotSent:   "counters/port_xmit_discards",
+}
+
+func readDrops(portDir string) map[hermon.DropReason]uint64 {
+	drops := make(map[hermon.DropReason]uint64)
+	for reason, name := range dropCounters {
+		if count, err := strconv.ParseUint(attribute(portDir, name), 10, 64); err == nil {
+			drops[reason] = count
+		}
+	}
+	return drops
+}
+
 // readInterfaces lists the IPoIB interfaces of one port, given /sys/class/net.
 func readInterfaces(netDir string, port ib.GUID) ([]hermon.KernelInterface, error) {
 	entries, err := os.ReadDir(netDir)

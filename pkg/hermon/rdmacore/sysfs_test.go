@@ -1,10 +1,12 @@
 package rdmacore
 
 import (
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"testing"
+	"testing/fstest"
 
 	"github.com/ib-cni/ib-cni/pkg/hermon"
 )
@@ -48,6 +50,19 @@ func TestReadInterfaces(t *testing.T) {
 	}
 	if _, err := readInterfaces(filepath.Join(root, "unmounted"), ourPort); err == nil {
 		t.Error("a missing sysfs passed for a host without interfaces")
+	}
+}
+
+func TestCountersThatACardLacksAreLeftOut(t *testing.T) {
+	port := t.TempDir()
+	err := os.CopyFS(port, fstest.MapFS{
+		"hw_counters/out_of_buffer":   {Data: []byte("4294967295\n")},
+		"counters/port_xmit_discards": {Data: []byte("0\n")},
+		"counters/port_rcv_errors":    {Data: []byte("N/A (no PMA)\n")},
+	})
+	want := map[hermon.DropReason]uint64{hermon.DropNoReceive: 4294967295, hermon.DropNotSent: 0}
+	if got := readDrops(port); err != nil || !maps.Equal(got, want) {
+		t.Errorf("got %v and error %v, want %v", got, err, want)
 	}
 }
 

@@ -151,6 +151,16 @@ func (d *device) QueryPort(hermon.PortNumber) (hermon.PortInfo, error) {
 	return d.port, nil
 }
 
+func (d *device) QueryDrops(hermon.PortNumber) map[hermon.DropReason]uint64 {
+	drops := make(map[hermon.DropReason]uint64)
+	for reason := wire.NoDrop + 1; int(reason) < len(d.counters.Drops); reason++ {
+		if reason != wire.DropSequence && reason != wire.DropDuplicate { // a connection's retries
+			drops[hermon.DropReason(reason.String())] = d.counters.Drops[reason].Load()
+		}
+	}
+	return drops
+}
+
 // pkeyAt reads the table for each packet, as a card does: when an entry moves,
 // a queue pair finds itself in another partition or in none.
 func (d *device) pkeyAt(index uint16) ib.PKey {

@@ -78,13 +78,12 @@ func (f field) notIn(set string, port field) phrase {
 }
 
 var (
-	accept  = phrase{&expr.Verdict{Kind: expr.VerdictAccept}}
-	discard = phrase{&expr.Verdict{Kind: expr.VerdictDrop}}
-	back    = phrase{&expr.Verdict{Kind: expr.VerdictReturn}}
+	accept = phrase{&expr.Verdict{Kind: expr.VerdictAccept}}
+	back   = phrase{&expr.Verdict{Kind: expr.VerdictReturn}}
 )
 
 func drop(reason Reason) phrase {
-	return append(phrase{&expr.Objref{Type: unix.NFT_OBJECT_COUNTER, Name: string(reason)}}, discard...)
+	return phrase{&expr.Objref{Type: unix.NFT_OBJECT_COUNTER, Name: string(reason)}, &expr.Verdict{Kind: expr.VerdictDrop}}
 }
 
 func call(chain string) phrase { return phrase{&expr.Verdict{Kind: expr.VerdictJump, Chain: chain}} }

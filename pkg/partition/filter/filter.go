@@ -49,9 +49,12 @@ const (
 	Malformed      Reason = "malformed"       // or with headers that hide what it is
 	Isolated       Reason = "limited_member"  // from pod to pod
 	DHCPServer     Reason = "dhcp_server"
+	ToBridge       Reason = "to_bridge"
+	// Withheld is one port's copy of a broadcast that the others get. It is routine.
+	Withheld Reason = "withheld_copy"
 )
 
-var reasons = []Reason{SpoofedMAC, SpoofedAddress, RouterMessage, OtherProtocol, Malformed, Isolated, DHCPServer}
+var reasons = []Reason{SpoofedMAC, SpoofedAddress, RouterMessage, OtherProtocol, Malformed, Isolated, DHCPServer, ToBridge, Withheld}
 
 // A Port is what one pod may use. The zero value allows nothing.
 type Port struct {

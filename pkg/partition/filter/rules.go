@@ -79,14 +79,16 @@ func (f *Filter) addBridgeHooks() {
 	rule = f.hook("forward", nftables.ChainHookForward)
 	// Every pod answers the instance's query at once. If each also got all the answers,
 	// which are meant for routers, a full node would stand still.
-	rule(ethernet(0, 6).is(0x33, 0x33, 0, 0, 0, 0x16), toPod, protocol.is(unix.IPPROTO_ICMPV6), icmpType.is(mldV2Report), discard)
-	rule(ethernet(0, 6).is(0x01, 0x00, 0x5e, 0, 0, 0x16), toPod, protocol.is(unix.IPPROTO_IGMP), discard)
+	rule(ethernet(0, 6).is(0x33, 0x33, 0, 0, 0, 0x16), toPod, protocol.is(unix.IPPROTO_ICMPV6), icmpType.is(mldV2Report), drop(Withheld))
+	rule(ethernet(0, 6).is(0x01, 0x00, 0x5e, 0, 0, 0x16), toPod, protocol.is(unix.IPPROTO_IGMP), drop(Withheld))
 	// A pod that heard its own address announced would take it for a duplicate.
 	rule(ethernet(0, 2).is(0x33, 0x33), isIPv6, nextHeader.is(unix.IPPROTO_ICMPV6),
-		icmpType.is(ndAdvertisement), ndTarget.in(ipv6.owned, outPort), discard)
+		icmpType.is(ndAdvertisement), ndTarget.in(ipv6.owned, outPort), drop(Withheld))
 
 	// The bridge is no host: its namespace's IP stack has no use for broadcasts.
-	f.hook("input", nftables.ChainHookInput)(discard)
+	rule = f.hook("input", nftables.ChainHookInput)
+	rule(ethernet(0, 1).hasAnyOf(1), drop(Withheld))
+	rule(drop(ToBridge))
 }
 
 // addOwnership adds a chain that returns only if the pod may use an address.

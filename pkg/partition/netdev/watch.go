@@ -79,6 +79,8 @@ type Sighting struct {
 	Peer  int // the index of a veth's other end
 	MTU   int
 	MAC   [6]byte
+	// Dropped counts frames in both directions.
+	Dropped uint64
 }
 
 func parseSighting(data []byte) (link Sighting, ok bool) {
@@ -99,6 +101,13 @@ func parseSighting(data []byte) (link Sighting, ok bool) {
 			link.MTU = int(attributes.Uint32())
 		case unix.IFLA_ADDRESS:
 			copy(link.MAC[:], attributes.Bytes())
+		case unix.IFLA_STATS64:
+			var stats struct {
+				_                    [6]uint64 // packets, bytes and errors
+				RxDropped, TxDropped uint64
+			}
+			_, _ = binary.Decode(attributes.Bytes(), binary.NativeEndian, &stats) // the kernel's struct only grows
+			link.Dropped = stats.RxDropped + stats.TxDropped
 		}
 	}
 	return link, attributes.Err() == nil
