@@ -29,7 +29,7 @@ func rootCommand() *cobra.Command {
 		SilenceUsage:  true,
 	}
 	runDir := root.PersistentFlags().String("run-dir", api.DefaultRunDir, "directory of the socket, the records and the partitions' namespaces")
-	root.AddCommand(runCommand(runDir), probeCommand(), statusCommand(runDir), doctorCommand(runDir), captureCommand(runDir))
+	root.AddCommand(runCommand(runDir), probeCommand(runDir), statusCommand(runDir), doctorCommand(runDir), captureCommand(runDir))
 	addCompletionExamples(root)
 	return root
 }

@@ -21,7 +21,7 @@ const (
 	probeTimeout = 5 * time.Second
 )
 
-func probeCommand() *cobra.Command {
+func probeCommand(runDir *string) *cobra.Command {
 	return &cobra.Command{
 		Use:   "probe",
 		Short: "Succeed if this pod's own agent responds, for the kubelet",
@@ -34,7 +34,7 @@ or without a card. Use status to learn whether it can serve ADD.`,
 		RunE: func(*cobra.Command, []string) error {
 			conn, err := net.DialTimeout("unix", probeSocket, probeTimeout)
 			if err != nil {
-				return fmt.Errorf("no agent has started in this pod: %w", err)
+				return explainAbsence(*runDir, err)
 			}
 			defer conn.Close()
 			if err = conn.SetDeadline(time.Now().Add(probeTimeout)); err == nil {
@@ -46,6 +46,18 @@ or without a card. Use status to learn whether it can serve ADD.`,
 			return nil
 		},
 	}
+}
+
+// explainAbsence relies on a probe having the environment of the pod's agent.
+func explainAbsence(runDir string, dialErr error) error {
+	own, err := generation()
+	if err != nil {
+		return err
+	}
+	if reason := agent.WhyStandBy(runDir, own); reason != nil {
+		return fmt.Errorf("this pod's agent stands by: %w", reason)
+	}
+	return fmt.Errorf("no agent has started in this pod: %w", dialErr)
 }
 
 func answerProbes(running *agent.Agent) (io.Closer, error) {

@@ -70,8 +70,9 @@ func (a *Agent) receive(successor parley) {
 	if checkPeer(successor.UnixConn) != nil || successor.say(greeting) != nil {
 		return
 	}
-	request, err := successor.expect(stepRequest, 0, transferTimeout)
-	if err != nil || request.Version < oldestParleyVersion || request.Version > parleyVersion {
+	request, err := successor.hear(transferTimeout)
+	defer closeFDs(request.fds)
+	if err != nil || request.Step != stepRequest || request.Version < oldestParleyVersion || request.Version > parleyVersion {
 		return
 	}
 	a.office.handing.Lock()
@@ -81,19 +82,22 @@ func (a *Agent) receive(successor parley) {
 	}
 	log := a.config.Log.WithFields(logrus.Fields{"release": request.Release, "generation": request.Generation})
 	log.Info("Handing over")
-	if err := a.handOver(successor); err != nil {
+	if err := a.handOver(successor, request); err != nil {
 		log.WithError(err).Warn("The handover failed: carrying on")
 		return
 	}
 	log.Info("Handed over")
 }
 
-func (a *Agent) handOver(successor parley) (err error) {
+func (a *Agent) handOver(successor parley, request remark) (err error) {
 	ctx, cancel := context.WithTimeout(a.ctx, drainLimit)
 	defer cancel()
 	// Calls that come from now on wait in the listener's backlog.
 	drained := a.gate.shut()
 	defer func() {
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			err = errors.Join(err, a.fence(request))
+		}
 		if err != nil {
 			successor.Close()
 			err = errors.Join(err, a.manager.Recover(), a.listener.SetDeadline(time.Time{}))

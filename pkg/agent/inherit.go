@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sirupsen/logrus"
+	"golang.org/x/sys/unix"
 
 	"github.com/ib-cni/ib-cni/pkg/api"
 	"github.com/ib-cni/ib-cni/pkg/partition"
@@ -18,8 +19,6 @@ import (
 
 // greetingLimit outlasts the other agent's own start.
 const greetingLimit = 30 * time.Second
-
-var errOutranked = errors.New("a newer agent serves the run directory")
 
 // claimRunDir makes this the run directory's only agent, or else returns the one
 // that is, which has been asked to hand over.
@@ -80,7 +79,7 @@ func greet(runDir string, patience time.Duration) (parley, remark, error) {
 
 func (a *Agent) request(other parley, greeting remark) error {
 	if !a.config.outranks(greeting.Generation) {
-		return fmt.Errorf("%w: its generation is %d, and this one's %d", errOutranked, greeting.Generation, a.config.Generation)
+		return outranked(a.config.Generation, greeting.Generation)
 	}
 	version := min(greeting.Version, parleyVersion)
 	if version < max(greeting.OldestVersion, oldestParleyVersion) {
@@ -88,7 +87,12 @@ func (a *Agent) request(other parley, greeting remark) error {
 			greeting.Release, a.config.RunDir, greeting.OldestVersion, greeting.Version, oldestParleyVersion, parleyVersion)
 	}
 	a.config.Log.WithFields(logrus.Fields{"release": greeting.Release, "generation": greeting.Generation}).Info("Taking over")
-	return other.say(remark{Step: stepRequest, Version: version, Generation: a.config.Generation, Release: api.Release()})
+	self, err := openOwnProcess()
+	if err != nil {
+		return err
+	}
+	defer unix.Close(self)
+	return other.say(remark{Step: stepRequest, Version: version, Generation: a.config.Generation, Release: api.Release(), fds: []int{self}})
 }
 
 // takeOffice adopts what an agent left, or takes it from one that is running.

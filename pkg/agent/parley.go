@@ -33,8 +33,8 @@ type step string
 
 const (
 	stepGreeting step = "greeting"
-	stepRequest  step = "request"
-	stepLegacy   step = "legacy" // with the uplink's sockets
+	stepRequest  step = "request" // with a pidfd; see fence.go
+	stepLegacy   step = "legacy"  // with the uplink's sockets
 	stepHeld     step = "held"
 	stepBusy     step = "busy"
 	stepPause    step = "pause"

@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"time"
 
@@ -22,6 +23,22 @@ const (
 // equals the later start wins, once: or two would take turns for ever.
 func (c Config) outranks(generation uint64) bool {
 	return c.Generation > generation || c.Generation == generation && !c.stoodBy
+}
+
+var errOutranked = errors.New("a newer agent serves the run directory")
+
+func outranked(own, serving uint64) error {
+	return fmt.Errorf("%w: its generation is %d, and this one's %d: if this one should serve, stop the other; "+
+		"a DaemonSet that was deleted and made again counts from 1, so delete the node's older pod", errOutranked, serving, own)
+}
+
+// WhyStandBy returns why an agent of some generation must leave a run directory to
+// another. It returns nil if none of a higher generation answers.
+func WhyStandBy(runDir string, generation uint64) error {
+	if serving, err := servingGeneration(runDir); err == nil && serving > generation {
+		return outranked(generation, serving)
+	}
+	return nil
 }
 
 // TakeTurns calls term whenever it is this process's turn to serve, and stands by

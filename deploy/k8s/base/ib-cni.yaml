@@ -109,6 +109,8 @@ spec:
     spec:
       serviceAccountName: ib-cni
       hostNetwork: true
+      # In a rollout, the old agent must be able to kill a new one that hangs.
+      hostPID: true
       priorityClassName: "system-node-critical"
       nodeSelector:
         kubernetes.io/os: linux

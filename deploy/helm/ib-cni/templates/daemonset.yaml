@@ -22,6 +22,8 @@ spec:
     spec:
       serviceAccountName: ib-cni
       hostNetwork: true
+      # In a rollout, the old agent must be able to kill a new one that hangs.
+      hostPID: true
       priorityClassName: {{ quote .Values.priorityClassName }}
       nodeSelector:
         {{- toYaml .Values.nodeSelector | nindent 8 }}
