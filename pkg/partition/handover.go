@@ -29,6 +29,10 @@ import (
 // prepareLimit bounds the wait for paths and groups, some of which may never come.
 const prepareLimit = 2 * time.Second
 
+// awaitLimit keeps a partition whose subnet manager is silent from holding up the
+// calls that do not need it.
+const awaitLimit = 2 * time.Second
+
 // A Legacy is what a running instance passes to its successor.
 type Legacy struct {
 	Key Key `json:"key"`
@@ -84,10 +88,16 @@ func (p *Partition) tendInTurn() error {
 	return p.tend(ctx)
 }
 
-// AwaitInstances returns when every partition has an instance, or knows why not.
+// AwaitInstances returns when every partition has an instance or knows why not, or
+// after awaitLimit.
 func (m *Manager) AwaitInstances() {
+	limit := time.After(awaitLimit)
 	for _, p := range m.all() {
-		<-p.tried
+		select {
+		case <-p.tried:
+		case <-limit:
+			return
+		}
 	}
 }
 
@@ -297,6 +307,7 @@ func (p *Partition) resumeAfresh() error {
 		p.sockets = shared
 		return err
 	}
+	p.sockets.Supersede(shared)
 	in := p.currentInstance()
 	in.ReplaceUplinks(uplinks)
 	return errors.Join(in.Resume(), shared.Close())
