@@ -15,6 +15,8 @@ import (
 
 const labVariable = "IB_CNI_VERBS_LAB"
 
+var pkeys = map[scene.Mode]ib.PKey{scene.Connected: scene.Red, scene.Datagram: scene.Blue}
+
 // enterLab reports whether this process is in the lab's namespaces. If not, it has
 // run the test in one that is: the other tests need the cards' own namespace.
 func enterLab(t *testing.T) bool {
@@ -43,7 +45,6 @@ func TestPods(t *testing.T) {
 	add := func(node int, name string, pkey ib.PKey, mode scene.Mode) *lab.Pod {
 		return scene.Pod(t, nodes[node], name, pkey, mode.Key, fmt.Sprintf(`"device": %q`, cards[node]))
 	}
-	pkeys := map[scene.Mode]ib.PKey{scene.Connected: scene.Red, scene.Datagram: scene.Blue}
 	pairs := make(map[scene.Mode][2]*lab.Pod)
 	for mode, pkey := range pkeys {
 		pairs[mode] = [2]*lab.Pod{add(0, "client", pkey, mode), add(1, "server", pkey, mode)}
@@ -78,6 +79,8 @@ func TestPods(t *testing.T) {
 		t.Log("\n" + text)
 		check(t, err)
 	})
+	t.Run("upgrade", func(t *testing.T) { survive(t, pairs, func() { upgrade(t, nodes[0]) }) })
+	t.Run("crash", func(t *testing.T) { survive(t, pairs, func() { crash(t, nodes[0]) }) })
 	// The card refuses to free what is still in use.
 	for _, node := range nodes {
 		check(t, node.Agent.Stop())

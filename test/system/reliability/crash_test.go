@@ -17,7 +17,7 @@ import (
 )
 
 // checkCrash starts the next agent while the kernel is still tearing the last one down.
-func checkCrash(t *testing.T, node *lab.Node, traffic load, limit time.Duration) {
+func checkCrash(t *testing.T, node *lab.Node, traffic scene.Load, limit time.Duration) {
 	t.Helper()
 	before := scene.Report(t, node).Pods
 	within(t, limit, func() (back time.Duration) {
@@ -26,7 +26,7 @@ func checkCrash(t *testing.T, node *lab.Node, traffic load, limit time.Duration)
 		start := time.Now()
 		node.Agent = launch(t, node, 0)
 		for _, p := range traffic {
-			back = max(back, p.answerAfter(t, start).Sub(start))
+			back = max(back, p.AnswerAfter(t, start).Sub(start))
 		}
 		scene.Must(t, killed.Kill())
 		scene.Must(t, node.Agent.AwaitLog("Serving"))
@@ -46,7 +46,7 @@ func TestACrashCostsLittle(t *testing.T) {
 			scene.Pod(t, left, "elsewhere", blue)
 			start := time.Now()
 			checkCrash(t, left, startLoad(t, a, b), longestCrash)
-			if _, lost := local.since(t, start); lost > 0 {
+			if _, lost := local.Since(t, start); lost > 0 {
 				t.Errorf("%d pings between pods of the node were lost", lost)
 			}
 
@@ -60,6 +60,28 @@ func TestACrashCostsLittle(t *testing.T) {
 			scene.Talk(t, scene.Pod(t, left, "new", red, keys...), b)
 		})
 	}
+}
+
+func TestCallsDoNotWaitForASilentSubnetManager(t *testing.T) {
+	t.Parallel()
+	left, right := scene.TwoNodes(t, scene.Partitions)
+	a, b := scene.Pod(t, left, "a", red), scene.Pod(t, right, "b", red)
+	restartSM := func(args ...string) {
+		_, err := lab.Output(left.Lab.Fabric.Command("restart-sm", args...))
+		scene.Must(t, err)
+	}
+	within(t, 5*time.Second, func() time.Duration {
+		doomed := scene.Pod(t, left, "doomed", red)
+		scene.Must(t, left.Agent.Kill())
+		restartSM("--away", "1h")
+		defer restartSM()
+		left.Agent = launch(t, left, 0)
+		scene.Must(t, left.Agent.AwaitLog("Adopted"))
+		start := time.Now()
+		scene.Must(t, doomed.Delete())
+		return time.Since(start)
+	})
+	scene.Talk(t, a, b)
 }
 
 // flood sends large datagrams to a port that nobody reads, until stopped. The pace
@@ -99,7 +121,7 @@ func TestOneThatStallsHoldsUpNobodyElse(t *testing.T) {
 				defer flood(t, sender, target)()
 				start := time.Now()
 				fault()
-				pause, _ := traffic.since(t, start)
+				pause, _ := traffic.Since(t, start)
 				return pause
 			})
 		}

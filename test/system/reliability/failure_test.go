@@ -4,14 +4,19 @@ package reliability
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/ib-cni/ib-cni/pkg/api"
 	"github.com/ib-cni/ib-cni/test/lab"
 	"github.com/ib-cni/ib-cni/test/lab/scene"
 )
@@ -55,7 +60,7 @@ func TestTheOldAgentCarriesOn(t *testing.T) {
 			}
 			return nil
 		}))
-		pause, lost := traffic.since(t, start)
+		pause, lost := traffic.Since(t, start)
 		t.Logf("after %s: a pause of %v, %d pings lost", after, pause.Round(time.Millisecond), lost)
 		c := scene.Pod(t, left, "c", red)
 		scene.Must(t, c.Ping(scene.Patient(t), b.IPv6(), 56))
@@ -94,6 +99,31 @@ func TestTheOldAgentCarriesOn(t *testing.T) {
 	scene.Talk(t, a, b)
 }
 
+// The successor hangs with the records read, on a FIFO that comes last among them. If it
+// woke, it would install source filters that lack the pods added since.
+func TestASuccessorThatHungNeverWakes(t *testing.T) {
+	t.Parallel()
+	left, right := scene.TwoNodes(t, scene.Partitions)
+	a, b := scene.Pod(t, left, "a", red), scene.Pod(t, right, "b", red)
+	trap := filepath.Join(api.RecordDir(left.RunDir), "~"+api.RecordSuffix)
+	scene.Must(t, unix.Mkfifo(trap, 0o600))
+	writer, err := os.OpenFile(trap, os.O_RDWR, 0)
+	scene.Must(t, err)
+	hung := launch(t, left, 0)
+	scene.Must(t, left.Agent.AwaitLog("carrying on"))
+	c := scene.Pod(t, left, "c", red)
+	ping, start := scene.StartPing(t, c, a.IPv4(), time.Millisecond), time.Now()
+
+	scene.Must(t, errors.Join(os.Remove(trap), writer.Close()))
+	if hung.AwaitLog("Adopted") == nil {
+		_, lost := ping.Since(t, start)
+		t.Fatalf("the successor woke and adopted the pods that it knew, and a later one lost %d pings", lost)
+	}
+	scene.Talk(t, c, b)
+	upgrade(t, left)
+	scene.Talk(t, c, b)
+}
+
 // Wherever the blow falls, one of the two ends up serving.
 func TestEitherAgentMayBeKilledMidway(t *testing.T) {
 	t.Parallel()
@@ -109,7 +139,7 @@ func TestEitherAgentMayBeKilledMidway(t *testing.T) {
 			}
 			scene.Must(t, victim.Kill())
 			scene.Must(t, left.Agent.Await(a.Attachments[0].Check))
-			traffic.since(t, start)
+			traffic.Since(t, start)
 		}
 	}
 	scene.Talk(t, scene.Pod(t, left, "c", red), b)
@@ -120,12 +150,12 @@ func TestAPeerThatWasCutOffLearnsOfAnUpgrade(t *testing.T) {
 	t.Parallel()
 	left, right := scene.TwoNodes(t, scene.Partitions)
 	a, b := scene.Pod(t, left, "a", red, scene.Datagram.Key), scene.Pod(t, right, "b", red, scene.Datagram.Key)
-	ping := startPing(t, a, b.IPv4())
+	ping := scene.StartPing(t, a, b.IPv4(), time.Millisecond)
 	within(t, 5*time.Second, func() time.Duration {
 		scene.Must(t, right.SetLink(false))
 		scene.Must(t, upgrade(t, left).Stop())
 		scene.Must(t, right.SetLink(true))
 		start := time.Now()
-		return ping.answerAfter(t, start).Sub(start)
+		return ping.AnswerAfter(t, start).Sub(start)
 	})
 }

@@ -27,7 +27,7 @@ const (
 
 // checkRollout upgrades as Kubernetes does: SIGTERM comes as soon as the new agent
 // is ready.
-func checkRollout(t *testing.T, node *lab.Node, traffic load, limit time.Duration) {
+func checkRollout(t *testing.T, node *lab.Node, traffic scene.Load, limit time.Duration) {
 	t.Helper()
 	within(t, limit, func() time.Duration {
 		start := time.Now()
@@ -38,7 +38,7 @@ func checkRollout(t *testing.T, node *lab.Node, traffic load, limit time.Duratio
 			t.Errorf("the old agent ended after %v, without lingering", lasted)
 		}
 		time.Sleep(100 * time.Millisecond) // a peer that had not moved would fall silent now
-		pause, lost := traffic.since(t, start)
+		pause, lost := traffic.Since(t, start)
 		t.Logf("the new agent served after %v, and %d pings were lost", took.Round(time.Millisecond), lost)
 		return pause
 	})
@@ -177,6 +177,14 @@ func TestGenerationsDecideWhoServes(t *testing.T) {
 	scene.Must(t, first.Kill())
 	restarted := launch(t, left, 1)
 	scene.Must(t, restarted.AwaitLog("Standing by"))
+	probe := left.AgentCommand("probe")
+	probe.Env = append(os.Environ(), "IB_CNI_GENERATION=1")
+	_, err := lab.Output(probe)
+	for _, said := range []string{restarted.Log(), fmt.Sprint(err)} {
+		if !strings.Contains(said, "its generation is 2") || !strings.Contains(said, "delete the node's older pod") {
+			t.Errorf("the cause or the remedy is missing from %q", said)
+		}
+	}
 	scene.Talk(t, a, b)
 	if strings.Contains(second.Log(), "Handing over") {
 		t.Error("the restarted old agent disturbed the new one")

@@ -48,6 +48,11 @@ func within(t *testing.T, limit time.Duration, attempt func() time.Duration) {
 	t.Errorf("none of %d attempts kept the promise", attempts)
 }
 
+func startLoad(t *testing.T, a, b *lab.Pod) scene.Load {
+	t.Helper()
+	return scene.StartLoad(t, a, b, time.Millisecond)
+}
+
 // launch starts another agent on a node, and does not wait for it. Generation 0 is
 // the default one.
 func launch(t *testing.T, node *lab.Node, generation int, args ...string) *lab.Process {

@@ -1,6 +1,4 @@
-//go:build system
-
-package reliability
+package scene
 
 import (
 	"context"
@@ -22,11 +20,10 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ib-cni/ib-cni/test/lab"
-	"github.com/ib-cni/ib-cni/test/lab/scene"
 )
 
-// A pinger sends an echo request every millisecond and times each answer.
-type pinger struct {
+// A Pinger sends an echo request at a steady pace and times each answer.
+type Pinger struct {
 	name string
 
 	mu         sync.Mutex
@@ -35,21 +32,21 @@ type pinger struct {
 	duplicates int
 }
 
-// startPing returns once answers come.
-func startPing(t *testing.T, from *lab.Pod, to netip.Addr) *pinger {
+// StartPing returns once answers come.
+func StartPing(t *testing.T, from *lab.Pod, to netip.Addr, pace time.Duration) *Pinger {
 	t.Helper()
 	network, request, reply := "ip4:icmp", icmp.Type(ipv4.ICMPTypeEcho), byte(ipv4.ICMPTypeEchoReply)
 	if to.Is6() {
 		network, request, reply = "ip6:ipv6-icmp", ipv6.ICMPTypeEchoRequest, byte(ipv6.ICMPTypeEchoReply)
 	}
 	conn, err := from.Dial(t.Context(), network, to.String())
-	scene.Must(t, err)
+	Must(t, err)
 	raw := conn.(*net.IPConn)
-	scene.Must(t, raw.SetReadBuffer(4<<20))
-	p := &pinger{name: fmt.Sprint("ping from ", from.Name, " to ", to)}
+	Must(t, raw.SetReadBuffer(4<<20))
+	p := &Pinger{name: fmt.Sprint("ping from ", from.Name, " to ", to)}
 	var running sync.WaitGroup
 	running.Go(func() {
-		for ticks := time.Tick(time.Millisecond); t.Context().Err() == nil; <-ticks {
+		for ticks := time.Tick(pace); t.Context().Err() == nil; <-ticks {
 			p.mu.Lock()
 			number := binary.BigEndian.AppendUint32(nil, uint32(len(p.sent)))
 			p.sent, p.answered = append(p.sent, time.Now()), append(p.answered, time.Time{})
@@ -67,11 +64,11 @@ func startPing(t *testing.T, from *lab.Pod, to netip.Addr) *pinger {
 		}
 	})
 	t.Cleanup(func() { conn.Close(); running.Wait() })
-	p.answerAfter(t, time.Now())
+	p.AnswerAfter(t, time.Now())
 	return p
 }
 
-func (p *pinger) note(number int) {
+func (p *Pinger) note(number int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.answered[number].IsZero() {
@@ -81,11 +78,11 @@ func (p *pinger) note(number int) {
 	}
 }
 
-// answerAfter waits for the first answer to a request sent after since, and returns
+// AnswerAfter waits for the first answer to a request sent after since, and returns
 // when it came.
-func (p *pinger) answerAfter(t *testing.T, since time.Time) (first time.Time) {
+func (p *Pinger) AnswerAfter(t *testing.T, since time.Time) (first time.Time) {
 	t.Helper()
-	scene.Must(t, lab.Eventually(func() error {
+	Must(t, lab.Eventually(func() error {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		for i := len(p.sent) - 1; i >= 0 && p.sent[i].After(since); i-- {
@@ -101,12 +98,12 @@ func (p *pinger) answerAfter(t *testing.T, since time.Time) (first time.Time) {
 	return first
 }
 
-// since returns the longest that a request waited for its own answer or a later
+// Since returns the longest that a request waited for its own answer or a later
 // one's, and how many had none. A duplicate at any time fails the test.
-func (p *pinger) since(t *testing.T, start time.Time) (pause time.Duration, lost int) {
+func (p *Pinger) Since(t *testing.T, start time.Time) (pause time.Duration, lost int) {
 	t.Helper()
 	end := time.Now()
-	next := p.answerAfter(t, end)
+	next := p.AnswerAfter(t, end)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for i := len(p.sent) - 1; i >= 0 && p.sent[i].After(start); i-- {
@@ -128,15 +125,15 @@ func (p *pinger) since(t *testing.T, start time.Time) (pause time.Duration, lost
 
 // startStream sends over one TCP connection until the test ends, and then checks that
 // all of it arrived. It leaves the processors to what is being timed.
-func startStream(t *testing.T, from, to *lab.Pod, addr netip.Addr) {
+func startStream(t *testing.T, from, to *lab.Pod, addr netip.Addr, pace time.Duration) {
 	t.Helper()
 	listener, err := to.ListenTCP(netip.AddrPortFrom(addr, 0))
-	scene.Must(t, err)
+	Must(t, err)
 	defer listener.Close()
-	out, err := from.Dial(scene.Patient(t), "tcp", listener.Addr().String())
-	scene.Must(t, err)
+	out, err := from.Dial(Patient(t), "tcp", listener.Addr().String())
+	Must(t, err)
 	in, err := listener.Accept()
-	scene.Must(t, err)
+	Must(t, err)
 
 	ctx, stop := context.WithCancel(context.Background())
 	sent, received := crc32.NewIEEE(), crc32.NewIEEE()
@@ -144,7 +141,7 @@ func startStream(t *testing.T, from, to *lab.Pod, addr netip.Addr) {
 	ends.Go(func() error {
 		defer out.Close()
 		random, chunk := rand.NewChaCha8([32]byte{}), make([]byte, 96<<10)
-		for ticks := time.Tick(10 * time.Millisecond); ctx.Err() == nil; <-ticks {
+		for ticks := time.Tick(10 * pace); ctx.Err() == nil; <-ticks {
 			_, _ = random.Read(chunk[:64])
 			if _, err := io.MultiWriter(out, sent).Write(chunk); err != nil {
 				return err
@@ -167,22 +164,24 @@ func startStream(t *testing.T, from, to *lab.Pod, addr netip.Addr) {
 	})
 }
 
-// A load is a ping and a stream in each IP family, the streams running against each
+// A Load is a ping and a stream in each IP family, the streams running against each
 // other.
-type load []*pinger
+type Load []*Pinger
 
-func startLoad(t *testing.T, a, b *lab.Pod) load {
+// StartLoad keeps up a Load until the test ends. pace is the time between pings.
+func StartLoad(t *testing.T, a, b *lab.Pod, pace time.Duration) Load {
 	t.Helper()
-	pings := load{startPing(t, a, b.IPv4()), startPing(t, b, a.IPv6())}
-	startStream(t, b, a, a.IPv4())
-	startStream(t, a, b, b.IPv6())
+	pings := Load{StartPing(t, a, b.IPv4(), pace), StartPing(t, b, a.IPv6(), pace)}
+	startStream(t, b, a, a.IPv4(), pace)
+	startStream(t, a, b, b.IPv6(), pace)
 	return pings
 }
 
-func (l load) since(t *testing.T, start time.Time) (pause time.Duration, lost int) {
+// Since is Pinger.Since for all of the pings.
+func (l Load) Since(t *testing.T, start time.Time) (pause time.Duration, lost int) {
 	t.Helper()
 	for _, p := range l {
-		longest, unanswered := p.since(t, start)
+		longest, unanswered := p.Since(t, start)
 		pause, lost = max(pause, longest), lost+unanswered
 	}
 	return pause, lost
