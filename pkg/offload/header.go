@@ -119,21 +119,30 @@ func (h *Header) Check(head []byte, totalLen int) error {
 	if !ok {
 		return errMalformed
 	}
-	if !h.checksumWithin(totalLen) || h.rewritesFiltered(protocol, offset) {
+	if !h.checksumWithin(totalLen) || h.rewritesFiltered(protocol, offset, head[offset:]) {
 		return errChecksumOffset
 	}
 	return nil
 }
 
 // rewritesFiltered reports whether finishing the checksum would change what the source
-// filters have judged already: the IP headers, the ports, or an ICMP message.
-func (h Header) rewritesFiltered(protocol uint8, transport int) bool {
+// filters have judged already: the IP headers, the ports, an ICMP message or a DHCP request.
+func (h Header) rewritesFiltered(protocol uint8, transport int, message []byte) bool {
 	const icmpChecksumAt, portsLen = 2, 4
 	at := h.ChecksumStart + h.ChecksumOffset - transport
 	if protocol == protoICMP || protocol == protoICMPv6 {
 		return at != icmpChecksumAt || h.ChecksumStart != transport
 	}
+	if mayBeDHCPRequest(protocol, message) {
+		return at != udpChecksum || h.ChecksumStart != transport
+	}
 	return at < portsLen || h.ChecksumStart < transport
+}
+
+// mayBeDHCPRequest also holds if the port is out of sight.
+func mayBeDHCPRequest(protocol uint8, message []byte) bool {
+	const serverPort = 67
+	return protocol == protoUDP && (len(message) < udpLen || be.Uint16(message[2:]) == serverPort)
 }
 
 func (h Header) checksumWithin(totalLen int) bool {
@@ -157,6 +166,10 @@ func (h *Header) checkGSO(head []byte, totalLen int) error {
 	headerLen := offset + transportHeaderLen(protocol, head[offset:])
 	if headerLen == offset {
 		return errMalformed
+	}
+	// The filters have seen the client's MAC in the first segment only.
+	if mayBeDHCPRequest(protocol, head[offset:]) {
+		return errGSOType
 	}
 	stated := statedLen(head)
 	if stated != totalLen && (stated != 0 || gso == GSOUDP) {

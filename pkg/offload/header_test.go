@@ -68,6 +68,7 @@ func TestChecksumCannotRewriteWhatWasFiltered(t *testing.T) {
 	body := make([]byte, 80)
 	plain := func(protocol uint8) []byte { return ipv6With(protocol, body...) }
 	behind := func(extension uint8, header ...byte) []byte { return ipv6With(extension, append(header, body...)...) }
+	dhcp := ipv6With(protoUDP, append([]byte{0, 68, 0, 67}, body...)...)
 	for name, c := range map[string]struct {
 		packet        []byte
 		start, offset int // from the end of the fixed header
@@ -77,6 +78,8 @@ func TestChecksumCannotRewriteWhatWasFiltered(t *testing.T) {
 		"UDP's own":           {plain(protoUDP), 0, 6, true},
 		"a tunnel's inner":    {plain(protoUDP), 50, 16, true},
 		"behind options":      {behind(protoDestOptions, protoUDP, 0, 1, 4, 0, 0, 0, 0), 8, 6, true},
+		"DHCP's own":          {dhcp, 0, 6, true},
+		"a DHCP client's MAC": {dhcp, 0, 36, false},
 		"the ICMP type":       {plain(protoICMPv6), 0, 0, false},
 		"ND's target":         {plain(protoICMPv6), 0, 22, false},
 		"a port":              {plain(protoUDP), 0, 2, false},
@@ -86,6 +89,16 @@ func TestChecksumCannotRewriteWhatWasFiltered(t *testing.T) {
 		h := Header{NeedsChecksum: true, ChecksumStart: ipv6Len + c.start, ChecksumOffset: c.offset}
 		if err := h.Check(c.packet, len(c.packet)); (err == nil) != c.fits {
 			t.Errorf("%s: got %v", name, err)
+		}
+	}
+}
+
+func TestDHCPRequestsAreNotCutFromOnePacket(t *testing.T) {
+	for port, want := range map[uint16]error{67: errGSOType, 69: nil} {
+		h, packet := spec{udp: true, payload: noise(600)}.gso(300)
+		be.PutUint16(packet[ipv4Len+2:], port)
+		if err := h.Check(packet, len(packet)); !errors.Is(err, want) {
+			t.Errorf("port %d: got %v, want %v", port, err, want)
 		}
 	}
 }
