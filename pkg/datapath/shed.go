@@ -1,5 +1,11 @@
 package datapath
 
+import (
+	"encoding/binary"
+
+	"golang.org/x/sys/unix"
+)
+
 const (
 	// behindAfter is how many messages in large batches, one after the other, show
 	// that they come faster than the worker delivers them.
@@ -17,16 +23,24 @@ type Shedder struct {
 	bySender [1024]uint16
 }
 
-// Sheds counts a datagram, and reports whether to drop it. sender is the low bits
-// of its source address.
-func (s *Shedder) Sheds(w *Worker, sender uint16) bool {
+// Sheds counts a packet that has a whole IP header, and reports whether to drop it.
+// TCP is never shed: it slows down by itself.
+func (s *Shedder) Sheds(w *Worker, ip []byte) bool {
+	// A sender is known by the low bits of its address.
+	protocolAt, senderAt := 6, 22
+	if ip[0]>>4 == 4 {
+		protocolAt, senderAt = 9, 14
+	}
+	if ip[protocolAt] == unix.IPPROTO_TCP {
+		return false
+	}
 	if s.seen++; s.seen == behindAfter {
 		s.seen = 0
 		for i := range s.bySender {
 			s.bySender[i] /= 2
 		}
 	}
-	count := &s.bySender[int(sender)%len(s.bySender)]
+	count := &s.bySender[int(binary.BigEndian.Uint16(ip[senderAt:]))%len(s.bySender)]
 	*count++
 	return w.streak >= behindAfter && *count > floodShare
 }

@@ -31,6 +31,8 @@ const (
 	dropControlStray
 	dropTableFull
 	dropNoPath
+	dropFloodShed
+	dropControlOutOfOrder
 
 	dropReasons
 )
@@ -57,10 +59,12 @@ var dropNames = [dropReasons]string{
 	dropNotForEthernet:      "not_for_ethernet",
 	dropUplinkRefused:       "uplink_refused",
 
-	dropControlBehind: "control_behind",
-	dropControlStray:  "control_stray",
-	dropTableFull:     "table_full",
-	dropNoPath:        "no_path",
+	dropControlBehind:     "control_behind",
+	dropControlStray:      "control_stray",
+	dropTableFull:         "table_full",
+	dropNoPath:            "no_path",
+	dropFloodShed:         "flood_shed",
+	dropControlOutOfOrder: "control_out_of_order",
 }
 
 func (s *station) drop(reason dropReason) { s.drops[reason].Add(1) }

@@ -49,6 +49,11 @@ type end struct {
 
 func newEnd(t testing.TB, f *fabrictest.Fabric, number byte) (*end, Config) {
 	t.Helper()
+	return newEndWithRing(t, f, number, datapath.Class{Size: 2048 + 64, Count: 256})
+}
+
+func newEndWithRing(t testing.TB, f *fabrictest.Fabric, number byte, datagrams datapath.Class) (*end, Config) {
+	t.Helper()
 	e := &end{t: t, mac: ether.MAC{0x0a, 5: number}, guid: 0x100000 + ib.GUID(number), frames: make(chan []byte, 4096)}
 	e.uplink = datapathtest.NewUplink(t, func(parts [][]byte) {
 		select {
@@ -65,7 +70,7 @@ func newEnd(t testing.TB, f *fabrictest.Fabric, number byte) (*end, Config) {
 	// Several engines must fit in the 8 MiB that a user may lock.
 	sizes := datapath.Sizes{
 		Pool:  []datapath.Class{{Size: datapath.SmallBuffer, Count: 32}, {Size: 64 << 10, Count: 2}},
-		Rings: []datapath.Class{{Size: 64, Count: 1}, {Size: 2048 + 64, Count: 256}},
+		Rings: []datapath.Class{{Size: 64, Count: 1}, datagrams},
 	}
 	var err error
 	e.engine, err = datapath.NewEngine(f.Port(t, e.guid), datapath.Config{Workers: 1, Log: log, Sizes: &sizes})

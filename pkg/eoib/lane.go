@@ -57,6 +57,7 @@ type lane struct {
 	coalescer *offload.Coalescer
 	coalesced [][]byte // the frames whose packets the coalescer has
 	outbox    datapath.Outbox
+	shedder   datapath.Shedder
 
 	sent, received datapath.Count
 }
@@ -175,6 +176,9 @@ func (l *lane) receive(datagram []byte, from endpoint) dropReason {
 		return reason
 	}
 	payload := frame[datapath.EthernetLen:]
+	if isIP(frame) && l.shedder.Sheds(l.worker, payload) {
+		return dropFloodShed
+	}
 	l.received.Add(len(payload))
 	if t := l.tap.Load(); t != nil {
 		t.Add(frame, nil)

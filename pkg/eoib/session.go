@@ -143,6 +143,8 @@ func (in *Instance) tellGateway(m fip.Message) {
 func (in *Instance) follow(m fip.Message, now time.Time) {
 	s, t := in.session, &in.hub.table
 	entries, isWhole := s.follower.take(m)
+	in.drops[dropControlOutOfOrder].Add(s.follower.lost)
+	s.follower.lost = 0
 	if isWhole {
 		var lingerUntil time.Time
 		if !s.hadTable {

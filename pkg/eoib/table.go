@@ -15,6 +15,8 @@ type follower struct {
 
 	partial *fip.Message // the fragments so far, as one
 	held    []fip.Message
+	// lost counts the messages that a gap has made useless.
+	lost uint64
 }
 
 // take returns the entries to apply, in order. If isWhole, they replace the table.
@@ -30,6 +32,7 @@ func (f *follower) take(m fip.Message) (entries []fip.Entry, isWhole bool) {
 		p = &m
 	case p == nil || p.TUSN != m.TUSN:
 		f.partial = nil
+		f.lost++
 		return nil, false
 	default:
 		p.Entries = append(p.Entries, m.Entries...)
@@ -38,6 +41,9 @@ func (f *follower) take(m fip.Message) (entries []fip.Entry, isWhole bool) {
 		f.partial = nil
 	}
 	if !m.Last || len(p.Entries) != p.Total {
+		if f.partial == nil {
+			f.lost++
+		}
 		return nil, false
 	}
 	entries, held := p.Entries, f.held
@@ -61,6 +67,8 @@ func (f *follower) update(m fip.Message) []fip.Entry {
 	}
 	if f.current = false; len(f.held) < maxHeldUpdates {
 		f.held = append(f.held, m)
+	} else {
+		f.lost++
 	}
 	return nil
 }

@@ -1,6 +1,10 @@
 package ipoib
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/ib-cni/ib-cni/pkg/ib"
+)
 
 // Each attempt loses what is sent until the stall is noticed, so they must grow rare.
 func TestConnectionsThatCarryNothingAreTriedLessOften(t *testing.T) {
@@ -29,7 +33,7 @@ func TestRepeatedRequestsMakeBoundedQueuePairs(t *testing.T) {
 	request := handshake{step: stepRequest, from: b.link.Load().address}
 	a.callLanes(func(l *lane) {
 		for request.id = range uint64(2 * maxConnections) {
-			l.handleHandshake(request, 0)
+			l.handleHandshake(request, remotePort{lid: ib.LID(request.id)})
 		}
 		l.hangUpAll()
 	})
@@ -41,4 +45,27 @@ func TestRepeatedRequestsMakeBoundedQueuePairs(t *testing.T) {
 	if made := card.madeReliable.Load(); made > maxConnections {
 		t.Errorf("%d queue pairs were made at once, want at most %d", made, maxConnections)
 	}
+}
+
+func TestOnePortLeavesPlacesForOthers(t *testing.T) {
+	_, a, b := startPair(t, nodeOptions{card: &instantCard{}}, nodeOptions{})
+	a.callLanes(func(l *lane) {
+		request := handshake{step: stepRequest, from: b.link.Load().address}
+		for i := range maxConnections {
+			request.from.QPN, request.from.GID[15] = ib.QPN(100+i), byte(i)
+			l.handleHandshake(request, remotePort{lid: 100})
+		}
+		if held := l.worker.Usage.Inbound; held != maxConnectionsPerPort {
+			t.Errorf("one port holds %d places, want %d", held, maxConnectionsPerPort)
+		}
+		request.from.QPN++
+		if l.handleHandshake(request, remotePort{lid: 101}); l.inbound[inboundKey{from: request.from}] == nil {
+			t.Error("another port is refused")
+		}
+		l.hangUpAll()
+	})
+	eventually(t, "no port holds a place", func() (free bool) {
+		a.callLanes(func(l *lane) { free = len(l.places) == 0 })
+		return free
+	})
 }

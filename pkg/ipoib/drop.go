@@ -26,6 +26,8 @@ const (
 	dropFloodShed
 	dropWorkerBehind
 	dropUplinkRefused
+	dropPaused
+	dropStrayHandshake
 
 	dropReasons
 )
@@ -53,6 +55,8 @@ var dropNames = [dropReasons]string{
 	dropFloodShed:           "flood_shed",
 	dropWorkerBehind:        "worker_behind",
 	dropUplinkRefused:       "uplink_refused",
+	dropPaused:              "paused",
+	dropStrayHandshake:      "stray_handshake",
 }
 
 func (l *lane) drop(reason dropReason) { l.drops[reason]++ }

@@ -26,6 +26,7 @@ type inboundKey struct {
 type inbound struct {
 	lane     *lane
 	key      inboundKey
+	port     remotePort
 	peer     *peer
 	id       uint64
 	phase    phase
@@ -39,38 +40,44 @@ type inbound struct {
 	missing int
 }
 
-func (l *lane) answerSender(h handshake) {
+func (l *lane) answerSender(h handshake, from remotePort) {
 	key := inboundKey{h.from, h.lane}
 	c := l.inbound[key]
 	if c != nil && c.id != h.id {
 		if h.step != stepRequest {
+			l.drop(dropStrayHandshake)
 			return
 		}
 		c.close() // its sender has given it up
 		c = nil
 	}
 	switch {
+	case h.step == stepGoodbye && c == nil:
+		l.drop(dropStrayHandshake)
 	case h.step == stepGoodbye:
-		if c != nil {
-			l.worker.Settle() // its last frames may still be in the CQ
-			c.close()
-		}
+		l.worker.Settle() // its last frames may still be in the CQ
+		c.close()
 	case c != nil:
 		c.hear(h)
 	default:
 		if p := l.peerAt(h.from); p == nil {
 			return
-		} else if h.step == stepFence || l.in.config.Mode == ModeDatagram || l.worker.Usage.Inbound >= maxConnections {
+		} else if h.step == stepFence || l.in.config.Mode == ModeDatagram || !l.hasPlaceFor(from) {
 			l.signal(p, handshake{step: stepRefuse, lane: h.lane, id: h.id})
 		} else {
-			l.accept(&inbound{lane: l, key: key, peer: p, id: h.id, lastUsed: l.worker.Now()})
+			l.accept(&inbound{lane: l, key: key, port: from, peer: p, id: h.id, lastUsed: l.worker.Now()})
 		}
 	}
+}
+
+func (l *lane) hasPlaceFor(port remotePort) bool {
+	return l.worker.Usage.Inbound < maxConnections && l.places[port] < maxConnectionsPerPort
 }
 
 func (l *lane) accept(c *inbound) {
 	l.inbound[c.key] = c
 	l.worker.Usage.Inbound++
+	l.places[c.port]++
 	l.connections.Add(1)
 	c.peer.inbound++
 	l.sweepSoon()
@@ -110,7 +117,6 @@ func (c *inbound) hear(h handshake) {
 		return
 	}
 	qp, attr := c.qp, c.lane.reliableAttr(c.peer, h.qpn, h.psn, h.mtu)
-	c.lane.worker.Unlisten(qp.Number())
 	c.prepare(phaseOpen, func() (*hermon.QP, error) { return qp, qp.Advance(attr) })
 }
 
@@ -214,8 +220,8 @@ func (c *inbound) receiveRecord(head []byte, rest [][]byte, length int) {
 
 // breakOff ends a connection from within Receive, which may not send.
 func (c *inbound) breakOff(reason dropReason) {
+	c.lane.drop(reason)
 	if c.phase == phaseOpen {
-		c.lane.drop(reason)
 		c.phase = phaseFinishing
 		c.lane.do(c.refuse)
 	}
@@ -253,7 +259,12 @@ func (c *inbound) free() {
 			l.worker.Call(func() { l.worker.Unlisten(qp.Number()) })
 			_ = qp.Close() // fails only on a dead card
 		}
-		return func() { l.worker.Usage.Inbound-- }
+		return func() {
+			l.worker.Usage.Inbound--
+			if l.places[c.port]--; l.places[c.port] == 0 {
+				delete(l.places, c.port)
+			}
+		}
 	})
 }
 

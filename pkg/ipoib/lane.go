@@ -33,6 +33,7 @@ type lane struct {
 	groups     map[ib.GID]*sendGroup
 	outbound   map[*connection]struct{}
 	inbound    map[inboundKey]*inbound
+	places     map[remotePort]int // of the worker's for inbound connections
 	budgets    map[MAC]*budget
 	held       int
 
@@ -56,6 +57,7 @@ func newLane(in *Instance, number int, w *datapath.Worker, view link) (*lane, er
 		groups:     make(map[ib.GID]*sendGroup),
 		outbound:   make(map[*connection]struct{}),
 		inbound:    make(map[inboundKey]*inbound),
+		places:     make(map[remotePort]int),
 		budgets:    make(map[MAC]*budget),
 	}
 	if number == 0 {

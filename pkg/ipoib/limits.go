@@ -1,6 +1,10 @@
 package ipoib
 
-import "time"
+import (
+	"time"
+
+	"github.com/ib-cni/ib-cni/pkg/datapath"
+)
 
 // What a pod, a peer or a flood can make an instance hold. docs/reliability.md
 // gives the same figures.
@@ -13,6 +17,8 @@ const (
 
 	// For each worker and direction. Further peers get datagrams.
 	maxConnections = 512
+	// Into one lane: from every worker of two agents in an upgrade, and of one that died.
+	maxConnectionsPerPort = 3 * datapath.MaxWorkers
 
 	// Bytes that wait for a neighbour, a path or a connection.
 	maxHeldUnresolved = 512 << 10

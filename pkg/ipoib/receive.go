@@ -4,8 +4,6 @@ import (
 	"encoding/binary"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/ib-cni/ib-cni/pkg/datapath"
 	"github.com/ib-cni/ib-cni/pkg/hermon"
 	"github.com/ib-cni/ib-cni/pkg/ib"
@@ -39,6 +37,14 @@ type origin struct {
 	toGroup bool
 }
 
+// A remotePort is a sender as the card names it, since a message may claim any GID.
+type remotePort struct {
+	lid ib.LID
+	gid ib.GID // tells apart those that share a LID, or have none
+}
+
+func (o origin) port() remotePort { return remotePort{o.lid, o.address.GID} }
+
 // Receive takes one datagram.
 func (l *lane) Receive(completion *hermon.Completion, buffer *datapath.Buffer) {
 	if completion.Status != hermon.StatusSuccess {
@@ -55,8 +61,12 @@ func (l *lane) Receive(completion *hermon.Completion, buffer *datapath.Buffer) {
 	if completion.HasGRH {
 		from.address.GID, from.toGroup = ib.SourceGID(datagram), ib.DestinationGID(datagram).IsMulticast()
 	}
-	if from.toGroup && (l.paused || l.isOwn(from.address) || l.in.isPredecessor(from.address)) {
+	if from.toGroup && (l.isOwn(from.address) || l.in.isPredecessor(from.address)) {
 		l.drop(dropOwnMulticast)
+		return
+	}
+	if from.toGroup && l.paused {
+		l.drop(dropPaused)
 		return
 	}
 	kind, payload := etherType(binary.BigEndian.Uint16(datagram[ib.GRHLen:])), datagram[datagramPayloadAt:]
@@ -76,7 +86,7 @@ func (l *lane) Receive(completion *hermon.Completion, buffer *datapath.Buffer) {
 	case kind == typeARP:
 		l.translateARPIn(payload, from)
 	case kind == typeHandshake:
-		l.receiveHandshake(payload, from.lid)
+		l.receiveHandshake(payload, from)
 	case kind == typeIPv4 || kind == typeIPv6:
 		l.drop(dropMalformedFromFabric)
 	default:
@@ -84,13 +94,10 @@ func (l *lane) Receive(completion *hermon.Completion, buffer *datapath.Buffer) {
 	}
 }
 
-// admit adds an IP datagram to the batch. TCP is never shed: it slows down by itself.
+// admit adds an IP datagram to the batch.
 func (l *lane) admit(datagram []byte, toGroup bool) {
-	ip, protocolAt, senderAt := datagram[datagramPayloadAt:], 6, 22
-	if ipType(ip) == typeIPv4 {
-		protocolAt, senderAt = 9, 14
-	}
-	if ip[protocolAt] != unix.IPPROTO_TCP && l.arrivals.shedder.Sheds(l.worker, binary.BigEndian.Uint16(ip[senderAt:])) {
+	ip := datagram[datagramPayloadAt:]
+	if l.arrivals.shedder.Sheds(l.worker, ip) {
 		l.drop(dropFloodShed)
 		return
 	}

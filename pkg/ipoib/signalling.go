@@ -13,7 +13,7 @@ func (l *lane) signal(to *peer, h handshake) {
 
 // receiveHandshake passes a step to the lane that it concerns. It gets there only
 // after this batch's datagrams have been delivered, on which the fence relies.
-func (l *lane) receiveHandshake(payload []byte, lid ib.LID) {
+func (l *lane) receiveHandshake(payload []byte, from origin) {
 	h, ok := parseHandshake(payload)
 	if !ok {
 		l.drop(dropMalformedFromFabric)
@@ -21,23 +21,25 @@ func (l *lane) receiveHandshake(payload []byte, lid ib.LID) {
 	}
 	owner := l.in.lanes[int(h.lane)%len(l.in.lanes)]
 	l.later(func() {
-		if !owner.tryDo(func() { owner.handleHandshake(h, lid) }) {
+		if !owner.tryDo(func() { owner.handleHandshake(h, from.port()) }) {
 			l.drop(dropWorkerBehind)
 		}
 	})
 }
 
-func (l *lane) handleHandshake(h handshake, lid ib.LID) {
+func (l *lane) handleHandshake(h handshake, from remotePort) {
 	p := l.peers[h.from]
 	if p != nil {
-		p.heardFrom(lid)
+		p.heardFrom(from.lid)
 	}
 	switch h.step {
 	case stepRequest, stepFence, stepGoodbye:
-		l.answerSender(h)
+		l.answerSender(h, from)
 	default:
 		if p != nil && p.connection != nil && p.connection.id == h.id {
 			p.connection.hear(h)
+		} else {
+			l.drop(dropStrayHandshake)
 		}
 	}
 }

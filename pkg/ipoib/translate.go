@@ -147,6 +147,7 @@ func (l *lane) hear(r resolution, from origin, hardware []byte) (pod MAC, concer
 		}
 	}
 	if from.address == l.link.address {
+		l.drop(dropMalformedFromFabric)
 		return MAC{}, false
 	}
 	if hardware != nil {
@@ -164,8 +165,13 @@ func (l *lane) hear(r resolution, from origin, hardware []byte) (pod MAC, concer
 			}
 		}
 	}
-	if verdict.answer && !l.paused {
+	switch {
+	case verdict.answer && l.paused:
+		l.drop(dropPaused)
+	case verdict.answer:
 		l.later(func() { l.answer(r, from.address, verdict.conflict || r.isProbe()) })
+	case verdict.pod == MAC{} && !verdict.conflict && r.asks.IsValid() && !from.toGroup: // one put to all is for somebody else
+		l.drop(dropNotOurs)
 	}
 	return verdict.pod, verdict.pod != MAC{}
 }
