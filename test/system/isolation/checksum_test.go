@@ -1,0 +1,48 @@
+//go:build system
+
+package isolation
+
+import (
+	"slices"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ib-cni/ib-cni/pkg/offload"
+	"github.com/ib-cni/ib-cni/test/lab"
+	"github.com/ib-cni/ib-cni/test/lab/scene"
+)
+
+// newOffloadInjector sends frames that start with an offload header.
+func newOffloadInjector(t *testing.T, pod *lab.Pod) injector {
+	out := newInjector(t, pod)
+	raw, err := out.socket.SyscallConn()
+	must(t, err)
+	must(t, raw.Control(func(fd uintptr) { must(t, unix.SetsockoptInt(int(fd), unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1)) }))
+	return out
+}
+
+// The checksum is aimed at a port, since newer kernels let none start in the IP header.
+func TestPendingChecksumRewritesNothingFiltered(t *testing.T) {
+	const ethernetLen, udpAt, udpLen, portAt = 14, 20, 8, 2
+	none, onPort := make([]byte, offload.HeaderLen), make([]byte, offload.HeaderLen)
+	offload.Header{NeedsChecksum: true, ChecksumStart: udpAt, ChecksumOffset: portAt}.Encode(onPort, ethernetLen)
+	inBothAttachments(t, func(t *testing.T, _ bool, keys []string) {
+		left, right := scene.TwoNodes(t, scene.Partitions)
+		rogue := scene.Pod(t, left, "rogue", red, keys...)
+		out := newOffloadInjector(t, rogue)
+		for _, node := range []*lab.Node{left, right} {
+			target := scene.Pod(t, node, "target on "+node.Name, red, keys...)
+			v4, _ := pathsTo(t, rogue, target)
+			seen, forged, honest := newTap(t, target), marked(v4.udp), marked(v4.udp)
+			out.send(slices.Concat(onPort, forged.frames[0]))
+			must(t, seen.await(honest.shows, func() { out.send(slices.Concat(none, honest.frames[0])) }))
+			if seen.saw(forged.shows) && !seen.saw(signature{forged.frames[0][ethernetLen+udpAt:][:udpLen]}) {
+				t.Errorf("%s got a packet that was changed after the filter", target.Name)
+			}
+		}
+		if refused := drops(t, left)["malformed_from_pod"]; refused != 1 {
+			t.Errorf("the agent refused %d frames, want the one for the fabric", refused)
+		}
+	})
+}
