@@ -106,6 +106,17 @@ func serveAThousandPeers(t *testing.T, workers int) {
 	for i, p := range peers {
 		conns[i] = connect(t, pods[i%podCount], p)
 	}
+	var connections int
+	if bound := workers * connectionsPerWorker; bound < 2*peerCount {
+		// Before the load, under which connections come and go.
+		scene.Must(t, lab.Eventually(func() error {
+			echoOnce(conns)
+			if connections = instance().Connections; connections < bound {
+				return fmt.Errorf("%d connections do not reach the bound of %d, so nothing would show that it holds", connections, bound)
+			}
+			return nil
+		}))
+	}
 	for i, conn := range conns {
 		context.AfterFunc(ctx, func() { conn.Close() })
 		load.Go(func() { converse(ctx, conn, &echoed[i]) })
@@ -124,7 +135,6 @@ func serveAThousandPeers(t *testing.T, workers int) {
 	}
 
 	var peak footprint
-	var connections int
 	for start := time.Now(); time.Since(start) < 15*time.Second; time.Sleep(250 * time.Millisecond) {
 		peak.raiseTo(measure(t, node))
 		connections = max(connections, instance().Connections)
@@ -175,6 +185,16 @@ func connect(t *testing.T, pod *lab.Pod, p *peer) net.Conn {
 	conn, err := pod.Dial(t.Context(), "udp", netip.AddrPortFrom(p.addr, 7).String())
 	scene.Must(t, err)
 	return conn
+}
+
+// echoOnce gives each peer, and the agent, cause to connect.
+func echoOnce(conns []net.Conn) {
+	datagram := make([]byte, 1)
+	for _, conn := range conns {
+		_, _ = conn.Write(datagram) // a failure shows as a missing connection
+		_ = conn.SetReadDeadline(time.Now().Add(time.Second))
+		_, _ = conn.Read(datagram)
+	}
 }
 
 // converse sends bursts, each as soon as the last is back or given up.
