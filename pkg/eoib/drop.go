@@ -6,7 +6,6 @@ type dropReason uint8
 const (
 	notDropped dropReason = iota
 
-	dropUplinkOverflow
 	dropNoBuffer
 	dropMalformedFromUplink
 	dropTagged
@@ -38,7 +37,6 @@ const (
 )
 
 var dropNames = [dropReasons]string{
-	dropUplinkOverflow:      "uplink_overflow",
 	dropNoBuffer:            "no_buffer",
 	dropMalformedFromUplink: "malformed_from_uplink",
 	dropTagged:              "vlan_tagged",

@@ -4,8 +4,7 @@ package ipoib
 type dropReason uint8
 
 const (
-	dropUplinkOverflow dropReason = iota
-	dropNoBuffer
+	dropNoBuffer dropReason = iota
 	dropMalformedFromPod
 	dropNotIP
 	dropRateLimit
@@ -33,7 +32,6 @@ const (
 )
 
 var dropNames = [dropReasons]string{
-	dropUplinkOverflow:   "uplink_overflow",
 	dropNoBuffer:         "no_buffer",
 	dropMalformedFromPod: "malformed_from_pod",
 	dropNotIP:            "not_ip",

@@ -204,6 +204,9 @@ func (p *Partition) Status() Status {
 	status.Dropped = p.kernelDrops()
 	for _, side := range p.sides() {
 		status.Isolated = status.Isolated || side.filter.IsIsolated()
+		if side.checksums != nil {
+			status.Filtered[string(filter.Malformed)] += side.checksums.Dropped()
+		}
 		for reason, count := range side.filter.Counts() {
 			if reason == filter.Withheld {
 				status.Dropped[string(reason)] += count

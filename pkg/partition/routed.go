@@ -26,6 +26,18 @@ func (p *Partition) openRoutedSide(attachments []Attachment) (err error) {
 	}
 	if p.routed, err = p.openSide(m.host, filter.Routed, attachments); p.routed == nil {
 		m.leaveHost(p)
+		return err
+	}
+	if guardErr := m.host.Do(p.routed.guardChecksums); guardErr != nil {
+		p.log.WithError(guardErr).Warn("Routed pods with NET_RAW or NET_ADMIN can forge their source in fragments: " +
+			"deny them both, or use Linux 6.4 or later with CONFIG_DEBUG_INFO_BTF")
+	}
+	return err
+}
+
+func (s *side) guardChecksums() (err error) {
+	if s.checksums, err = filter.GuardChecksums(); err == nil {
+		s.watchers.Push(s.checksums.Close)
 	}
 	return err
 }

@@ -16,6 +16,7 @@ type side struct {
 	*netdev.Namespace
 	kind      filter.Kind
 	filter    *filter.Filter
+	checksums *filter.ChecksumGuard // nil unless the host forwards, and can have one
 	watchers  undo.Stack
 	claims    undo.Stack   // the watcher of the addresses that pods try
 	pods      map[int]*pod // by the index of their link; guarded by Partition.mu

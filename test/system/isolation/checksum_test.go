@@ -27,7 +27,7 @@ func TestPendingChecksumRewritesNothingFiltered(t *testing.T) {
 	const ethernetLen, udpAt, udpLen, portAt = 14, 20, 8, 2
 	none, onPort := make([]byte, offload.HeaderLen), make([]byte, offload.HeaderLen)
 	offload.Header{NeedsChecksum: true, ChecksumStart: udpAt, ChecksumOffset: portAt}.Encode(onPort, ethernetLen)
-	inBothAttachments(t, func(t *testing.T, _ bool, keys []string) {
+	inBothAttachments(t, func(t *testing.T, routed bool, keys []string) {
 		left, right := scene.TwoNodes(t, scene.Partitions)
 		rogue := scene.Pod(t, left, "rogue", red, keys...)
 		out := newOffloadInjector(t, rogue)
@@ -41,8 +41,11 @@ func TestPendingChecksumRewritesNothingFiltered(t *testing.T) {
 				t.Errorf("%s got a packet that was changed after the filter", target.Name)
 			}
 		}
-		if refused := drops(t, left)["malformed_from_pod"]; refused != 1 {
+		if refused := drops(t, left)["malformed_from_pod"]; !routed && refused != 1 {
 			t.Errorf("the agent refused %d frames, want the one for the fabric", refused)
+		}
+		if refused := filtered(t, left, "malformed"); routed && refused != 2 {
+			t.Errorf("the host refused %d frames, want both", refused)
 		}
 	})
 }
