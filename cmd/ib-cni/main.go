@@ -2,11 +2,14 @@
 // plugin if there is one, and asks the node's ib-agent for the rest.
 //
 // A runtime starts it anew for every call, so it imports nothing that is slow to
-// initialise.
+// initialise, and does without the runtime's watch on its CPU limit.
+//
+//go:debug updatemaxprocs=0
 package main
 
 import (
 	"errors"
+	"os"
 
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
@@ -16,6 +19,8 @@ import (
 )
 
 func main() {
+	// The agent refuses the node's own namespace. skel would check again, at the price of a thread.
+	_ = os.Setenv("CNI_NETNS_OVERRIDE", "1") // fails only on a bad name
 	skel.PluginMainFuncs(skel.CNIFuncs{
 		Add:    typed(add, types.ErrTryAgainLater),
 		Del:    typed(del, types.ErrTryAgainLater),

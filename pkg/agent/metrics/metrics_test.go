@@ -15,6 +15,7 @@ import (
 
 	"github.com/ib-cni/ib-cni/pkg/agent"
 	"github.com/ib-cni/ib-cni/pkg/api"
+	"github.com/ib-cni/ib-cni/pkg/hermon"
 	"github.com/ib-cni/ib-cni/pkg/ipoib"
 	"github.com/ib-cni/ib-cni/pkg/partition"
 )
@@ -27,7 +28,7 @@ func busyNode(neighbours int) agent.Report {
 		instance.Neighbours = append(instance.Neighbours, ipoib.NeighbourStatus{Addr: netip.AddrFrom4([4]byte{10, 0, 0, byte(i)}), Mode: ipoib.ReachDatagram})
 	}
 	return agent.Report{
-		Ready: true, Ports: []partition.PortStatus{{Name: "mlx5_0:1", GUID: 1, Active: true, Mbps: 100_000}},
+		Ready: true, Ports: []partition.PortStatus{{Name: "mlx5_0:1", GUID: 1, Active: true, Drops: map[hermon.DropReason]uint64{hermon.DropNoReceive: 3}, Mbps: 100_000}},
 		Partitions: []partition.Status{
 			{Key: partition.Key{GUID: 1, PKey: 0x8010}, Instance: instance},
 			{Key: partition.Key{GUID: 2, PKey: 0x8010}, Problem: "the card is away"},
