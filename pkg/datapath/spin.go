@@ -14,15 +14,15 @@ import (
 const (
 	shortestSpin = 50 * time.Microsecond
 	longestSpin  = 300 * time.Microsecond
-	// yieldInterval is a few times what yielding costs.
-	yieldInterval = 5 * time.Microsecond
 )
 
 // On a core that others keep busy, polling does harm: each yield loses a whole time
 // slice, whereas a sleeper is woken ahead of them.
 const (
-	// A worker that has waited this long for its core stops polling.
+	// A worker stops polling when it has waited this long for its core, twice within
+	// suspicion. Once may be a passing task, or the hypervisor.
 	sharedWait = 2 * time.Millisecond
+	suspicion  = 10 * time.Millisecond
 	// After this long it also takes the highest ordinary priority, or it would have one
 	// share of the core with which to serve a hundred senders. Kept for good, that
 	// priority would break batches up.
@@ -35,12 +35,13 @@ const (
 
 // A spinner decides how a worker waits. It belongs to the worker's thread.
 type spinner struct {
-	epoch              time.Time
-	limit              time.Duration
-	idleSince, yieldAt time.Duration
-	sharedUntil        time.Duration
-	urgentUntil        time.Duration // zero at the usual priority
-	usual              unix.SchedAttr
+	epoch           time.Time
+	limit           time.Duration
+	idleSince       time.Duration
+	suspiciousUntil time.Duration
+	sharedUntil     time.Duration
+	urgentUntil     time.Duration // zero at the usual priority
+	usual           unix.SchedAttr
 }
 
 // takeThread gives the worker a thread for life, with the shortest time slice. From
@@ -70,7 +71,7 @@ func (s *spinner) worked(from, until time.Duration) {
 	} else if pause > s.limit {
 		s.limit = min(2*s.limit, longestSpin)
 	}
-	s.idleSince, s.yieldAt = until, 0
+	s.idleSince = until
 	if until-from > crowdedWait { // no batch takes that long
 		s.keptWaiting(from, until)
 	} else if s.urgentUntil != 0 && until > s.urgentUntil {
@@ -81,17 +82,20 @@ func (s *spinner) worked(from, until time.Duration) {
 
 // pause lets a process that shares the core run while the worker polls. It is often
 // the very one whose answer the worker is waiting for.
-func (s *spinner) pause(now time.Duration) {
-	if now < s.yieldAt {
-		return
-	}
+func (s *spinner) pause() {
 	start := time.Since(s.epoch)
 	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-	end := time.Since(s.epoch)
-	s.yieldAt = start + yieldInterval
-	if end-start > sharedWait {
+	s.yielded(start, time.Since(s.epoch))
+}
+
+func (s *spinner) yielded(start, end time.Duration) {
+	if end-start <= sharedWait {
+		return
+	}
+	if start < s.suspiciousUntil || end-start > crowdedWait {
 		s.keptWaiting(start, end)
 	}
+	s.suspiciousUntil = max(end, s.sharedUntil) + suspicion
 }
 
 func (s *spinner) keptWaiting(from, until time.Duration) {

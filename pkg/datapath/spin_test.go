@@ -34,3 +34,20 @@ func TestPollingFollowsTheTraffic(t *testing.T) {
 		t.Errorf("long after, it polls for %s, and is urgent until %s", polled, s.urgentUntil)
 	}
 }
+
+func TestOneLongYieldDoesNotStopPolling(t *testing.T) {
+	var s spinner
+	s.takeThread()
+	const wait = 3 * sharedWait / 2
+	pollsAfterYieldAt := func(at time.Duration) bool {
+		s.yielded(at, at+wait)
+		s.worked(at+wait, at+wait)
+		return s.goesOn(at + wait)
+	}
+	if !pollsAfterYieldAt(time.Second) || !pollsAfterYieldAt(2*time.Second) {
+		t.Error("a passing task stops it")
+	}
+	if pollsAfterYieldAt(2*time.Second+2*wait) || pollsAfterYieldAt(s.sharedUntil) {
+		t.Error("it polls on a core that stays busy")
+	}
+}

@@ -154,7 +154,7 @@ func (w *Worker) run() {
 		w.pollSends()
 		switch {
 		case moved == 0 && spin.goesOn(w.now):
-			spin.pause(w.now)
+			spin.pause()
 		case moved > 0 || w.arm():
 			spin.worked(w.now, time.Since(w.epoch))
 		case !w.stopping && w.mailbox.mayRest():
@@ -197,7 +197,7 @@ func (w *Worker) await(patience time.Duration, ready func() bool) bool {
 			return false
 		case moved > 0:
 		case waited < shortestSpin && w.now >= w.spinner.sharedUntil:
-			w.spinner.pause(w.now + waited)
+			w.spinner.pause()
 		case !w.arm():
 			w.waker.sleepOnChannel(patience - waited)
 			w.drainChannel()

@@ -11,7 +11,8 @@ import (
 )
 
 const (
-	connectionDepth = 64
+	// connectionDepth holds two of the largest frames. More would only keep small ones waiting.
+	connectionDepth = 32
 
 	signalInterval = 100 * time.Millisecond
 	requestTries   = 4
