@@ -9,7 +9,15 @@
 // nothing of the link protocol.
 package datapath
 
-import "github.com/ib-cni/ib-cni/pkg/hermon"
+import (
+	"time"
+
+	"github.com/ib-cni/ib-cni/pkg/ether"
+	"github.com/ib-cni/ib-cni/pkg/hermon"
+)
+
+// AttractionLife is under the five minutes for which a bridge remembers a MAC.
+const AttractionLife = 4 * time.Minute
 
 // An Uplink is one worker's share of the link to a partition's bridge. A frame
 // is an offload header followed by an Ethernet frame. No method blocks.
@@ -23,6 +31,8 @@ type Uplink interface {
 	// Write sends frames, each gathered from its parts, and returns how many were
 	// refused. It keeps no reference.
 	Write(frames [][][]byte) (refused int)
+	// Attract spares the bridge, for AttractionLife, from trying every port for a remote MAC.
+	Attract(ether.MAC)
 	// FDs returns descriptors of which one is readable while frames wait.
 	FDs() []int
 	// CountDrops adds the frames that never reached the worker, by reason.

@@ -130,7 +130,7 @@ func (in *Instance) assign(addr netip.Addr, pod MAC, tenure tenure) {
 		}
 		l.announceRepeatedly([]netip.Addr{addr}, delays)
 		if isNews && tenure == tenureAssigned {
-			l.announceOnBridge(addr, pod)
+			l.announceOnBridge(addr, pod, t.pods())
 		}
 	})
 }

@@ -13,10 +13,11 @@ var solicitDelays = [...]time.Duration{50 * time.Millisecond, 250 * time.Millise
 
 // A neighbour is a remote next hop.
 type neighbour struct {
-	addr     netip.Addr
-	peer     *peer // nil until it has answered
-	held     holdQueue
-	lastUsed time.Duration
+	addr      netip.Addr
+	peer      *peer // nil until it has answered
+	held      holdQueue
+	lastUsed  time.Duration
+	attractAt time.Duration
 }
 
 // discoverNeighbour starts to look for a next hop that a pod knows and the lane

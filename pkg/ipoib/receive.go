@@ -152,7 +152,16 @@ func (l *lane) deliver(h offload.Header, head []byte, rest [][]byte, length int,
 			return
 		}
 	}
-	l.outbox.Add(h, ethernetHeader(pod, neighbourMAC(source), ipType(ip)), ip, rest)
+	l.outbox.Add(h, headerFor(pod, neighbourMAC(source), ipType(ip)), ip, rest)
+}
+
+// headerFor hides the source of a frame for many pods. Those cross the bridge, which would
+// learn as many sources as a host cares to make up.
+func headerFor(pod, source MAC, kind etherType) [datapath.EthernetLen]byte {
+	if pod.IsGroup() {
+		source = agentMAC
+	}
+	return ethernetHeader(pod, source, kind)
 }
 
 // tellPods writes one frame of the instance's own to the bridge.

@@ -51,6 +51,10 @@ func (l *lane) route(p *packet) {
 		l.hold(&n.held, p, maxHeldUnresolved)
 		return
 	}
+	if n.lastUsed >= n.attractAt {
+		n.attractAt = n.lastUsed + datapath.AttractionLife
+		l.uplink.Attract(p.destination())
+	}
 	l.sendToPeer(n.peer, p)
 }
 

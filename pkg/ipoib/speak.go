@@ -71,19 +71,33 @@ func (in *Instance) announceAll() {
 	l.do(func() { l.announceRepeatedly(in.addresses.inUse(), moveDelays) })
 }
 
-// announceOnBridge corrects pods that knew addr as remote, or as another pod's.
-func (l *lane) announceOnBridge(addr netip.Addr, holder MAC) {
-	if addr.Is4() {
-		l.tellPods(broadcastMAC, typeARP, ethernetARP.marshal(arpMessage{arpRequest, holder[:], addr, addr}))
+// Each pod's kernel takes its announcement on the worker's time, so a full node gets them
+// in rounds.
+const (
+	podsPerRound = 16
+	roundPause   = 5 * time.Millisecond
+)
+
+// announceOnBridge corrects pods that knew addr as remote, or as another pod's. It spares
+// the holder, whose kernel would log that its address is taken.
+func (l *lane) announceOnBridge(addr netip.Addr, holder MAC, pods []MAC) {
+	if current, _ := l.in.addresses.podFor(addr); current != holder {
 		return
 	}
-	// One by one, because the holder's kernel would log that its address is taken.
-	flags := l.in.addresses.advertisementFlags(addr)
-	advertisement := ethernetND.marshal(newNeighbourMessage(neighbourAdvertisement, flags, addr, allNodes, addr, holder[:]))
-	for _, pod := range l.in.addresses.pods() {
+	kind, message := typeARP, []byte(nil)
+	if addr.Is4() {
+		message = ethernetARP.marshal(arpMessage{arpRequest, holder[:], addr, addr})
+	} else {
+		kind, message = typeIPv6, ethernetND.marshal(newNeighbourMessage(neighbourAdvertisement, l.in.addresses.advertisementFlags(addr), addr, allNodes, addr, holder[:]))
+	}
+	round := pods[:min(len(pods), podsPerRound)]
+	for _, pod := range round {
 		if pod != holder {
-			l.tellPods(pod, typeIPv6, advertisement)
+			l.tellPods(pod, kind, message)
 		}
+	}
+	if rest := pods[len(round):]; len(rest) > 0 {
+		l.after(roundPause, func() { l.announceOnBridge(addr, holder, rest) })
 	}
 }
 

@@ -109,7 +109,7 @@ func (l *lane) translateARPIn(payload []byte, from origin) {
 	if m.operation == arpReply && !pod.IsGroup() {
 		copy(ethernetARP.targetHardware(translated), pod[:])
 	}
-	l.outbox.Add(offload.Header{}, ethernetHeader(pod, mac, typeARP), translated, nil)
+	l.outbox.Add(offload.Header{}, headerFor(pod, mac, typeARP), translated, nil)
 }
 
 func (l *lane) translateNDIn(ip []byte, from origin) {
@@ -133,7 +133,7 @@ func (l *lane) translateNDIn(ip []byte, from origin) {
 		mac := neighbourMAC(m.subject())
 		m.hardware = mac[:]
 	}
-	l.outbox.Add(offload.Header{}, ethernetHeader(pod, neighbourMAC(m.source), typeIPv6), ethernetND.marshal(m), nil)
+	l.outbox.Add(offload.Header{}, headerFor(pod, neighbourMAC(m.source), typeIPv6), ethernetND.marshal(m), nil)
 }
 
 // hear acts on ARP or ND from the fabric, and returns which pods are to see it.

@@ -116,9 +116,13 @@ func (p *Partition) strike(pod *pod) {
 
 // assign has the instance deliver a pod's packets.
 func (p *Partition) assign(pod *pod) {
-	if p.instance != nil && pod.link != nil {
-		p.instance.assign(pod)
+	if p.instance == nil || pod.link == nil {
+		return
 	}
+	if !pod.Routed {
+		p.ports.Set(pod.mac, pod.index())
+	}
+	p.instance.assign(pod)
 }
 
 // expectGateways names next hops that a neighbour table may hold from the time of
@@ -142,6 +146,7 @@ func (p *Partition) restoreAddresses() {
 		}
 	}
 	if in := p.asIPoIB(); in != nil && p.router != nil {
+		p.ports.Set(p.router.mac, p.router.port)
 		in.SetRouter(p.router.mac)
 		p.expectGateways(p.router.routes)
 		for _, addr := range p.router.addresses() {

@@ -29,6 +29,7 @@ type bridge struct {
 	*netdev.Namespace
 	isNew     bool
 	index     int
+	uplink    int
 	fabric    int
 	gso       netdev.GSO
 	lastIndex atomic.Int32
@@ -36,7 +37,7 @@ type bridge struct {
 
 // openBridge opens the namespace pinned at path, or makes it. The pin comes last,
 // so a pinned namespace is complete and a crash leaves no other.
-func openBridge(path string) (_ *bridge, err error) {
+func openBridge(path string, ethernet bool) (_ *bridge, err error) {
 	b := &bridge{}
 	b.Namespace, err = netdev.Open(path)
 	if b.isNew = errors.Is(err, netdev.ErrNoNamespace); b.isNew {
@@ -57,6 +58,9 @@ func openBridge(path string) (_ *bridge, err error) {
 	}
 	if err == nil {
 		err = b.survey()
+	}
+	if err == nil { // over EoIB, other machines choose the sources
+		err = b.SetPortFlags(b.uplink, netdev.PortFlags{Learn: !ethernet, Flood: true})
 	}
 	if err == nil && b.isNew {
 		err = b.Pin(path)
@@ -89,7 +93,7 @@ func (b *bridge) build() error {
 	if _, err := b.RaiseGSO(port, ipoib.MaxFrame); err != nil {
 		return err
 	}
-	if err := errors.Join(b.LearnNothing(port.Attrs().Index, true), b.LimitOffloads(uplinkName), b.LinkSetUp(device), b.LinkSetUp(fabric)); err != nil {
+	if err := errors.Join(b.LimitOffloads(uplinkName), b.LinkSetUp(device), b.LinkSetUp(fabric)); err != nil {
 		return err
 	}
 	return errors.Join(b.AwaitCarrier(context.Background(), port.Attrs().Index), b.AwaitCarrier(context.Background(), fabric.Attrs().Index))
@@ -106,6 +110,8 @@ func (b *bridge) survey() error {
 		switch link.Attrs().Name {
 		case bridgeName:
 			b.index = link.Attrs().Index
+		case uplinkName:
+			b.uplink = link.Attrs().Index
 		case fabricName:
 			b.fabric = link.Attrs().Index
 			b.gso, err = b.RaiseGSO(link, ipoib.MaxFrame)
@@ -149,5 +155,5 @@ func (b *bridge) addPort(name string, far netdev.End, farSide *netdev.Namespace)
 
 // confine has a port receive the unicast for mac, and no other.
 func (b *bridge) confine(port int, mac net.HardwareAddr) error {
-	return errors.Join(b.LearnNothing(port, false), b.NeighSet(netdev.StaticEntry(port, mac)))
+	return errors.Join(b.SetPortFlags(port, netdev.PortFlags{}), b.AddEntry(port, mac))
 }

@@ -54,7 +54,7 @@ func (f farEnd) raise(ctx context.Context, nearSide *netdev.Namespace, near int,
 	if err := f.NoLinkLocal(f.index); err != nil {
 		return err
 	}
-	if err := f.LinkSetUp(netdev.ByIndex(f.index)); err != nil {
+	if err := f.Raise(f.index); err != nil {
 		return fmt.Errorf("bring up %q: %w", f.name, err)
 	}
 	return errors.Join(nearSide.AwaitCarrier(ctx, near), f.AwaitCarrier(ctx, f.index))

@@ -145,18 +145,18 @@ func (p *Partition) moveMAC(pod *pod, mac ipoib.MAC) error {
 	}
 	permit := pod.permit()
 	permit.MAC = mac
-	entry := netdev.StaticEntry(pod.index(), mac[:])
-	if err := p.bridge.NeighSet(entry); err != nil {
+	if err := p.bridge.AddEntry(pod.index(), mac[:]); err != nil {
 		return err
 	}
 	if err := pod.side.filter.Set(pod.index(), permit); err != nil {
-		return errors.Join(err, p.bridge.NeighDel(entry))
+		return errors.Join(err, p.bridge.RemoveEntry(pod.index(), mac[:]))
 	}
 	delete(p.macs, old)
+	p.ports.Delete(old)
 	pod.mac, p.macs[mac] = mac, pod
 	p.assign(pod)
 	if p.instance != nil {
 		p.instance.Forget(old)
 	}
-	return p.bridge.NeighDel(netdev.StaticEntry(pod.index(), old[:]))
+	return p.bridge.RemoveEntry(pod.index(), old[:])
 }

@@ -12,7 +12,6 @@ import (
 
 	"github.com/ib-cni/ib-cni/pkg/eoib"
 	"github.com/ib-cni/ib-cni/pkg/ether"
-	"github.com/ib-cni/ib-cni/pkg/partition/netdev"
 )
 
 // An EoIB pod's source filter grows with what happens behind it: MACs that its network
@@ -113,6 +112,7 @@ func (p *Partition) forgetGuests(pod *pod) {
 
 func (p *Partition) forgetMAC(mac ether.MAC) {
 	delete(p.macs, mac)
+	p.ports.Delete(mac)
 	if p.instance != nil {
 		p.instance.Forget(mac)
 	}
@@ -156,16 +156,15 @@ func (p *Partition) addMAC(pod *pod, mac ether.MAC) error {
 			return err
 		}
 		p.forgetMAC(oldest)
-		if err := p.bridge.NeighDel(netdev.StaticEntry(pod.index(), oldest[:])); err != nil {
+		if err := p.bridge.RemoveEntry(pod.index(), oldest[:]); err != nil {
 			return err
 		}
 	}
-	entry := netdev.StaticEntry(pod.index(), mac[:])
-	if err := p.bridge.NeighSet(entry); err != nil {
+	if err := p.bridge.AddEntry(pod.index(), mac[:]); err != nil {
 		return err
 	}
 	if err := p.changeGuests(pod, func(g *guests) { g.MACs = append(g.MACs, mac) }); err != nil {
-		return errors.Join(err, p.bridge.NeighDel(entry))
+		return errors.Join(err, p.bridge.RemoveEntry(pod.index(), mac[:]))
 	}
 	return nil
 }

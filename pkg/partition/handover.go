@@ -203,6 +203,7 @@ func (p *Partition) openSockets(workers int) (uplinks []ipoib.Uplink, err error)
 			return nil, err
 		}
 	}
+	p.sockets.UsePorts(&p.ports)
 	for _, socket := range p.sockets.Sockets {
 		uplinks = append(uplinks, socket)
 	}

@@ -19,6 +19,7 @@ import (
 	"github.com/ib-cni/ib-cni/pkg/partition/filter"
 	"github.com/ib-cni/ib-cni/pkg/partition/netdev"
 	"github.com/ib-cni/ib-cni/pkg/undo"
+	"github.com/ib-cni/ib-cni/pkg/uplink"
 )
 
 var (
@@ -35,6 +36,7 @@ type Partition struct {
 	log      logrus.FieldLogger
 	bridge   *bridge
 	bridged  *side
+	ports    uplink.Ports
 
 	ctx     context.Context // ends when the partition does
 	cancel  context.CancelFunc
@@ -75,7 +77,7 @@ func (m *Manager) load(key Key, options Options, attachments []Attachment) (_ *P
 		claims: make(map[netip.Addr]bool),
 	}
 	p.begin(m.engines.shared.Load())
-	if p.bridge, err = openBridge(m.pin(key)); err != nil {
+	if p.bridge, err = openBridge(m.pin(key), p.ethernet); err != nil {
 		return nil, nil, fmt.Errorf("set up the bridge of partition %s: %w", key.PKey, err)
 	}
 	p.ctx, p.cancel = context.WithCancel(context.Background())

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ib-cni/ib-cni/pkg/ether"
 	"github.com/ib-cni/ib-cni/pkg/offload"
 )
 
@@ -15,6 +16,7 @@ type Socket struct {
 	queues  [queuesPerWorker]queue
 	backlog *backlog
 	writes  messages
+	ports   *Ports
 	// peekedExpress is how many of the frames just peeked are in the express queue.
 	peekedExpress int
 }
@@ -52,6 +54,7 @@ func (s *Socket) Write(frames [][][]byte) (refused int) {
 	for _, parts := range frames {
 		s.writes.add(parts)
 	}
+	s.ports.address(&s.writes)
 	return s.writes.transfer(unix.SYS_SENDMMSG, s.queues[bulk].fd, func(i int) bool { return s.writeInPieces(frames[i]) })
 }
 
@@ -78,10 +81,19 @@ func (s *Socket) writeInPieces(parts [][]byte) bool {
 		header := make([]byte, offload.MaxHeaderLen)
 		headerLen, payload, ok := segmenter.Next(header)
 		if !ok {
+			s.ports.address(&pieces)
 			return pieces.transfer(unix.SYS_SENDMMSG, s.queues[bulk].fd, nil) == 0
 		}
 		pieces.add([][]byte{frame[:payloadAt], header[:headerLen], payload})
 	}
+}
+
+// Attract sends a frame from a MAC to itself, from which the bridge learns and which goes
+// no further.
+func (s *Socket) Attract(mac ether.MAC) {
+	var frame [offload.HeaderLen + 60]byte
+	copy(frame[offload.HeaderLen:], append(mac[:], mac[:]...))
+	_, _ = unix.Write(s.queues[bulk].fd, frame[:]) // without it, frames are only slower
 }
 
 // CountDrops adds the frames that never reached the worker, by reason.

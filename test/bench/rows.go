@@ -69,6 +69,7 @@ var rows = []row{
 	{"udp-1400", "1,400-byte UDP packets delivered", packetRate(1400, 1), connected, []goal{beside(kpps, vxlan)}},
 	{"udp-gso", "The same, 44 to a write by UDP GSO", packetRate(1400, 44), connected, []goal{beside(kpps, vxlan)}},
 	{"both-ways", "TCP in both directions at once", bothWays, connected, []goal{beside(gbps, vxlan), beside(gbps, limit)}},
+	shaped(withSenders(crowdSize), row{"udp-250", "64-byte UDP packets delivered from a node with 250 pods", packetRate(64, 1), connected, []goal{beside(kpps, vxlan)}}),
 	shaped(withSenders(100), row{"pods-100", "TCP from 100 pods of one node", fromAllClients, connected, []goal{beside(gbps, vxlan)}}),
 	shaped(withNodes(9), row{"incast", "TCP from 8 nodes to one", fromAllClients, connected, []goal{beside(gbps, vxlan)}}),
 	shaped(withNodes(5), row{"multicast", "1,400-byte multicast delivered to 4 nodes", fanOut, connected, []goal{beside(kpps, vxlan)}}),

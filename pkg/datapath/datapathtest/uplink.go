@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ib-cni/ib-cni/pkg/datapath"
+	"github.com/ib-cni/ib-cni/pkg/ether"
 )
 
 // Sizes stay under the 8 MiB that a user may lock, and run short easily.
@@ -80,6 +81,9 @@ func (u *Uplink) Write(frames [][][]byte) int {
 	}
 	return 0
 }
+
+// Attract implements [datapath.Uplink].
+func (u *Uplink) Attract(ether.MAC) {}
 
 // FDs implements [datapath.Uplink].
 func (u *Uplink) FDs() []int { return []int{u.bell} }

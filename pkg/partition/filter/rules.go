@@ -77,6 +77,7 @@ func (f *Filter) addBridgeHooks() {
 	f.hook("prerouting", nftables.ChainHookPrerouting)(fromPod, goTo("frame"))
 
 	rule = f.hook("forward", nftables.ChainHookForward)
+	rule(ethernet(0, 1).masked([]byte{1}, expr.CmpOpEq, []byte{0}), accept) // unicast
 	// Every pod answers the instance's query at once. If each also got all the answers,
 	// which are meant for routers, a full node would stand still.
 	rule(ethernet(0, 6).is(0x33, 0x33, 0, 0, 0, 0x16), toPod, protocol.is(unix.IPPROTO_ICMPV6), icmpType.is(mldV2Report), drop(Withheld))
@@ -127,6 +128,7 @@ func (f *Filter) addIPv4() {
 	rule(goTo("source4"))
 
 	rule = f.subchain("ipv4")
+	rule(protocol.is(unix.IPPROTO_TCP), goTo("source4"))
 	rule(protocol.is(unix.IPPROTO_ICMP), goTo("icmp4"))
 	rule(protocol.is(unix.IPPROTO_IGMP), ipv4.noSource(), accept)
 	rule(checkDHCP("dhcp4")...)

@@ -2,8 +2,10 @@ package netdev
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"net/netip"
 	"slices"
@@ -34,7 +36,7 @@ func (n *Namespace) NoLinkLocal(index int) error {
 	const modeNone = 1 // IN6_ADDR_GEN_MODE_NONE
 	spec := nl.NewRtAttr(unix.IFLA_AF_SPEC, nil)
 	spec.AddRtAttr(unix.AF_INET6, nil).AddRtAttr(unix.IFLA_INET6_ADDR_GEN_MODE, []byte{modeNone})
-	_, err := n.execute(unix.RTM_SETLINK, 0, linkHeader(unix.AF_UNSPEC, index), spec)
+	err := n.change(unix.RTM_SETLINK, 0, linkHeader(unix.AF_UNSPEC, index), spec)
 	if err != nil && !errors.Is(err, unix.EAFNOSUPPORT) {
 		return fmt.Errorf("set addr_gen_mode: %w", err)
 	}
@@ -44,14 +46,20 @@ func (n *Namespace) NoLinkLocal(index int) error {
 // AddAddress gives a link an address, with no duplicate detection. With onLink, the
 // rest of the prefix is reached through that link.
 func (n *Namespace) AddAddress(index int, prefix netip.Prefix, onLink bool) error {
-	address := &netlink.Addr{IPNet: IPNet(prefix)}
-	if prefix.Addr().Is6() {
-		address.Flags |= unix.IFA_F_NODAD
+	addr := prefix.Addr()
+	header := nl.NewIfAddrmsg(nl.GetIPFamily(addr.AsSlice()))
+	header.Index, header.Prefixlen = uint32(index), uint8(prefix.Bits())
+	parts, flags := []nl.NetlinkRequestData{header, nl.NewRtAttr(unix.IFA_LOCAL, addr.AsSlice())}, 0
+	if addr.Is6() {
+		flags = unix.IFA_F_NODAD
+	} else if prefix.Bits() < 31 { // RFC 3021
+		broadcast := binary.BigEndian.Uint32(addr.AsSlice()) | math.MaxUint32>>prefix.Bits()
+		parts = append(parts, nl.NewRtAttr(unix.IFA_BROADCAST, nl.BEUint32Attr(broadcast)))
 	}
 	if !onLink {
-		address.Flags |= unix.IFA_F_NOPREFIXROUTE
+		flags |= unix.IFA_F_NOPREFIXROUTE
 	}
-	if err := n.AddrReplace(ByIndex(index), address); err != nil {
+	if err := n.change(unix.RTM_NEWADDR, unix.NLM_F_CREATE|unix.NLM_F_REPLACE, append(parts, number(unix.IFA_FLAGS, flags))...); err != nil {
 		return fmt.Errorf("add address %s: %w", prefix, err)
 	}
 	return nil
@@ -70,11 +78,12 @@ func (n *Namespace) AwaitLocal(ctx context.Context, index int, addr netip.Addr) 
 		return nil
 	}
 	return await(ctx, "address "+addr.String(), func() (bool, error) {
-		routes, err := n.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{OifIndex: index})
+		question := &nl.RtMsg{RtMsg: unix.RtMsg{Family: unix.AF_INET6, Dst_len: 128}}
+		route, err := n.ask(unix.RTM_GETROUTE, 0, question, nl.NewRtAttr(unix.RTA_DST, addr.AsSlice()), number(unix.RTA_OIF, index))
 		if errors.Is(err, unix.ENETUNREACH) {
 			return false, nil
 		}
-		return err == nil && len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL, err
+		return err == nil && nl.DeserializeRtMsg(route).Type == unix.RTN_LOCAL, err
 	})
 }
 

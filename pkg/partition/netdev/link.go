@@ -5,12 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
 	"time"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
-	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
 )
 
@@ -48,10 +46,14 @@ func (n *Namespace) AddVeth(veth Veth) (netlink.Link, error) {
 	if veth.Bridge != 0 {
 		parts = append(parts, number(unix.IFLA_MASTER, veth.Bridge))
 	}
-	if _, err := n.execute(unix.RTM_NEWLINK, unix.NLM_F_CREATE|unix.NLM_F_EXCL, parts...); err != nil {
+	if err := n.change(unix.RTM_NEWLINK, unix.NLM_F_CREATE|unix.NLM_F_EXCL, parts...); err != nil {
 		return nil, fmt.Errorf("create veth %q: %w", veth.Far.Name, err)
 	}
-	return n.LinkByName(veth.Near.Name)
+	made, err := n.ask(unix.RTM_GETLINK, 0, linkHeader(unix.AF_UNSPEC, 0), nl.NewRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(veth.Near.Name)))
+	if err != nil {
+		return nil, fmt.Errorf("find veth %q: %w", veth.Near.Name, err)
+	}
+	return netlink.LinkDeserialize(nil, made)
 }
 
 func (e End) attributes(gso GSO) []nl.NetlinkRequestData {
@@ -84,27 +86,41 @@ func ByIndex(index int) netlink.Link {
 // FarEnd describes the other end of a veth, without entering its namespace or
 // keeping that alive.
 func (n *Namespace) FarEnd(near *netlink.LinkAttrs) (Sighting, error) {
-	replies, err := n.execute(unix.RTM_GETLINK, 0,
-		linkHeader(unix.AF_UNSPEC, near.ParentIndex), number(unix.IFLA_TARGET_NETNSID, near.NetNsID))
+	far, err := n.sight(near.ParentIndex, number(unix.IFLA_TARGET_NETNSID, near.NetNsID))
 	if err != nil {
 		return Sighting{}, fmt.Errorf("find the far end of %s: %w", near.Name, err)
 	}
-	far, ok := parseSighting(slices.Concat(replies...))
-	if !ok || far.Peer != near.Index {
+	if far.Peer != near.Index {
 		return Sighting{}, fmt.Errorf("the far end of %s has moved", near.Name)
 	}
 	return far, nil
 }
 
+func (n *Namespace) sight(index int, where ...nl.NetlinkRequestData) (Sighting, error) {
+	answer, err := n.ask(unix.RTM_GETLINK, 0, append([]nl.NetlinkRequestData{linkHeader(unix.AF_UNSPEC, index)}, where...)...)
+	link, ok := parseSighting(answer)
+	if err == nil && !ok {
+		err = unix.EBADMSG
+	}
+	return link, err
+}
+
+// Raise brings a link up.
+func (n *Namespace) Raise(index int) error {
+	header := linkHeader(unix.AF_UNSPEC, index)
+	header.Flags, header.Change = unix.IFF_UP, unix.IFF_UP
+	return n.change(unix.RTM_SETLINK, 0, header)
+}
+
 // Remove deletes a link, which may be gone already. The kernel answers some 25 ms
 // after it has told a [Watcher], so the call has a socket to itself.
 func (n *Namespace) Remove(index int) error {
-	handle, err := netlink.NewHandleAt(netns.NsHandle(n.FD()), unix.NETLINK_ROUTE)
-	if err != nil {
+	var own *requester
+	if err := n.Do(func() (err error) { own, err = newRequester(); return err }); err != nil {
 		return err
 	}
-	defer handle.Close()
-	if err := handle.LinkDel(ByIndex(index)); err != nil && !IsMissing(err) {
+	defer own.close()
+	if err := own.change(unix.RTM_DELLINK, 0, linkHeader(unix.AF_UNSPEC, index)); err != nil && !IsMissing(err) {
 		return fmt.Errorf("delete link %d: %w", index, err)
 	}
 	return nil
@@ -115,31 +131,45 @@ func IsMissing(err error) bool {
 	return errors.Is(err, unix.ENODEV) || errors.As(err, new(netlink.LinkNotFoundError))
 }
 
-// LearnNothing stops a bridge port from learning addresses. Unicast for an address
-// with no static entry then goes to the ports that have flood set, and no others.
-func (n *Namespace) LearnNothing(port int, flood bool) error {
+// PortFlags say whether a bridge learns the sources of a port's frames, and whether the
+// port gets the unicast for which there is no entry.
+type PortFlags struct{ Learn, Flood bool }
+
+// SetPortFlags sets those of a bridge's port.
+func (n *Namespace) SetPortFlags(port int, set PortFlags) error {
 	flags := nl.NewRtAttr(unix.IFLA_PROTINFO|unix.NLA_F_NESTED, nil)
-	flags.AddRtAttr(nl.IFLA_BRPORT_LEARNING, []byte{0})
-	if !flood {
-		flags.AddRtAttr(nl.IFLA_BRPORT_UNICAST_FLOOD, []byte{0})
-	}
-	if _, err := n.execute(unix.RTM_SETLINK, 0, linkHeader(unix.AF_BRIDGE, port), flags); err != nil {
+	asByte := map[bool][]byte{false: {0}, true: {1}}
+	flags.AddRtAttr(nl.IFLA_BRPORT_LEARNING, asByte[set.Learn])
+	flags.AddRtAttr(nl.IFLA_BRPORT_UNICAST_FLOOD, asByte[set.Flood])
+	if err := n.change(unix.RTM_SETLINK, 0, linkHeader(unix.AF_BRIDGE, port), flags); err != nil {
 		return fmt.Errorf("set a bridge port's flags: %w", err)
 	}
 	return nil
 }
 
-// StaticEntry tells a bridge that mac is behind port.
-func StaticEntry(port int, mac net.HardwareAddr) *netlink.Neigh {
-	return &netlink.Neigh{Family: unix.AF_BRIDGE, Flags: netlink.NTF_MASTER, State: netlink.NUD_NOARP, LinkIndex: port, HardwareAddr: mac}
+// AddEntry tells a bridge that mac is behind port.
+func (n *Namespace) AddEntry(port int, mac net.HardwareAddr) error {
+	return n.change(unix.RTM_NEWNEIGH, unix.NLM_F_CREATE|unix.NLM_F_REPLACE, staticEntry(port, mac)...)
+}
+
+// RemoveEntry undoes AddEntry.
+func (n *Namespace) RemoveEntry(port int, mac net.HardwareAddr) error {
+	return n.change(unix.RTM_DELNEIGH, 0, staticEntry(port, mac)...)
+}
+
+func staticEntry(port int, mac net.HardwareAddr) []nl.NetlinkRequestData {
+	return []nl.NetlinkRequestData{
+		&netlink.Ndmsg{Family: unix.AF_BRIDGE, Index: uint32(port), State: netlink.NUD_NOARP, Flags: netlink.NTF_MASTER},
+		nl.NewRtAttr(netlink.NDA_LLADDR, mac),
+	}
 }
 
 // AwaitCarrier returns once the kernel has noticed a link's carrier. In that same
 // step it starts the link's queue and has its bridge port forward.
 func (n *Namespace) AwaitCarrier(ctx context.Context, index int) error {
 	return await(ctx, "a link's carrier", func() (bool, error) {
-		link, err := n.LinkByIndex(index)
-		return err == nil && link.Attrs().OperState == netlink.OperUp, err
+		link, err := n.sight(index)
+		return link.Running, err
 	})
 }
 

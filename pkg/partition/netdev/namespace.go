@@ -11,10 +11,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
 
-	"github.com/containernetworking/plugins/pkg/ns"
 	"github.com/vishvananda/netlink"
-	"github.com/vishvananda/netlink/nl"
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
 
@@ -27,25 +26,35 @@ var ErrNoNamespace = errors.New("not a network namespace")
 // A Namespace is an open network namespace, which lives at least until Close.
 type Namespace struct {
 	*netlink.Handle
-	file ns.NetNS
-	// raw carries the requests that Handle would split in several or cannot make.
-	raw  map[int]*nl.SocketHandle
+	file netns.NsHandle
+	*requester
 	undo undo.Stack
 }
 
 // Current opens the calling thread's namespace.
-func Current() (*Namespace, error) { return connect(ns.GetCurrentNS()) }
+func Current() (*Namespace, error) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	return connect(netns.Get())
+}
 
 // New makes an empty namespace.
-func New() (*Namespace, error) { return connect(ns.TempNetNS()) }
+func New() (*Namespace, error) {
+	var made netns.NsHandle
+	err := roam(func() (err error) { made, err = netns.New(); return err })
+	return connect(made, err)
+}
 
 // Open opens the namespace at a path.
 func Open(path string) (*Namespace, error) {
-	file, err := ns.GetNS(path)
-	if errors.As(err, new(ns.NSPathNotExistErr)) || errors.As(err, new(ns.NSPathNotNSErr)) {
+	file, err := os.Open(path)
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil, ErrNoNamespace
+	} else if err != nil {
+		return nil, err
 	}
-	return connect(file, err)
+	defer file.Close()
+	return OpenFile(file)
 }
 
 // OpenFile opens the namespace that file refers to. The file stays the caller's.
@@ -53,28 +62,27 @@ func OpenFile(file *os.File) (*Namespace, error) {
 	if kind, err := unix.IoctlRetInt(int(file.Fd()), unix.NS_GET_NSTYPE); err != nil || kind != unix.CLONE_NEWNET {
 		return nil, ErrNoNamespace
 	}
-	return Open(descriptorPath(int(file.Fd())))
+	fd, err := unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	return connect(netns.NsHandle(fd), err)
 }
 
 func descriptorPath(fd int) string { return fmt.Sprintf("/proc/self/fd/%d", fd) }
 
-func connect(file ns.NetNS, err error) (*Namespace, error) {
+func connect(file netns.NsHandle, err error) (*Namespace, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open a network namespace: %w", err)
 	}
 	n := &Namespace{file: file}
-	n.undo.Push(file.Close)
+	n.undo.Push(n.file.Close)
 	err = n.Do(func() (err error) {
 		if n.Handle, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
 			return err
 		}
 		n.undo.Push(func() error { n.Handle.Close(); return nil })
-		socket, err := nl.GetNetlinkSocketAt(netns.None(), netns.None(), unix.NETLINK_ROUTE)
-		if err != nil {
+		if n.requester, err = newRequester(); err != nil {
 			return err
 		}
-		n.undo.Push(func() error { socket.Close(); return nil })
-		n.raw = map[int]*nl.SocketHandle{unix.NETLINK_ROUTE: {Socket: socket}}
+		n.undo.Push(n.requester.close)
 		return nil
 	})
 	if err != nil {
@@ -87,16 +95,37 @@ func connect(file ns.NetNS, err error) (*Namespace, error) {
 func (n *Namespace) Close() error { return n.undo.Unwind() }
 
 // FD is valid until Close.
-func (n *Namespace) FD() int { return int(n.file.Fd()) }
+func (n *Namespace) FD() int { return int(n.file) }
 
 // Is reports whether both are the same namespace.
-func (n *Namespace) Is(other *Namespace) bool {
-	return netns.NsHandle(n.FD()).Equal(netns.NsHandle(other.FD()))
-}
+func (n *Namespace) Is(other *Namespace) bool { return n.file.Equal(other.file) }
 
 // Do runs f on a thread inside the namespace.
 func (n *Namespace) Do(f func() error) error {
-	return n.file.Do(func(ns.NetNS) error { return f() })
+	return roam(func() error {
+		if err := netns.Set(n.file); err != nil {
+			return err
+		}
+		return f()
+	})
+}
+
+// roam runs f on a thread that may leave its namespace. One that cannot return stays
+// locked, and so ends with its goroutine.
+func roam(f func() error) error {
+	result := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		home, err := netns.Get()
+		if err == nil {
+			if err = f(); netns.Set(home) == nil {
+				runtime.UnlockOSThread()
+			}
+			err = errors.Join(err, home.Close())
+		}
+		result <- err
+	}()
+	return <-result
 }
 
 // Sysctls maps paths below /proc/sys/net to values.
@@ -114,10 +143,4 @@ func (n *Namespace) Set(settings Sysctls) error {
 		}
 		return nil
 	})
-}
-
-func (n *Namespace) execute(kind, flags int, parts ...nl.NetlinkRequestData) ([][]byte, error) {
-	request := nl.NewNetlinkRequest(kind, flags|unix.NLM_F_ACK)
-	request.Sockets, request.Data = n.raw, parts
-	return request.Execute(unix.NETLINK_ROUTE, 0)
 }

@@ -30,7 +30,7 @@ func (g GSO) attributes() []nl.NetlinkRequestData {
 func (n *Namespace) RaiseGSO(link netlink.Link, want int) (GSO, error) {
 	size := min(want, max(int(link.Attrs().TSOMaxSize), legacyGSO))
 	header := []nl.NetlinkRequestData{linkHeader(unix.AF_UNSPEC, link.Attrs().Index)}
-	if _, err := n.execute(unix.RTM_SETLINK, 0, append(header, GSO{size, size}.attributes()...)...); err != nil {
+	if err := n.change(unix.RTM_SETLINK, 0, append(header, GSO{size, size}.attributes()...)...); err != nil {
 		return GSO{}, fmt.Errorf("raise gso_max_size: %w", err)
 	}
 	link, err := n.LinkByIndex(link.Attrs().Index)

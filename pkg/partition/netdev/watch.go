@@ -4,8 +4,12 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
+	"math/bits"
 
 	socket "github.com/mdlayher/netlink"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 )
 
@@ -58,27 +62,42 @@ func (n *Namespace) watchLinks(kind socket.HeaderType, everywhere bool, handle f
 	if err != nil {
 		return nil, fmt.Errorf("watch links: %w", err)
 	}
+	if err := conn.SetBPF(only(kind)); err != nil {
+		return nil, errors.Join(fmt.Errorf("watch links: %w", err), conn.Close())
+	}
 	if everywhere {
 		if err := conn.SetOption(socket.ListenAllNSID, true); err != nil {
 			return nil, errors.Join(fmt.Errorf("watch pods' links, which takes CAP_NET_BROADCAST: %w", err), conn.Close())
 		}
 	}
 	return Watch(conn, func(message socket.Message) {
-		if message.Header.Type != kind {
-			return
-		}
 		if link, ok := parseSighting(message.Data); ok {
 			handle(link)
 		}
 	}, lost), nil
 }
 
+// only keeps the watcher asleep through the other messages, of which each ADD causes twenty.
+func only(kind socket.HeaderType) []bpf.RawInstruction {
+	const typeAt, familyAt = 4, unix.NLMSG_HDRLEN
+	program, _ := bpf.Assemble([]bpf.Instruction{ // these are valid
+		bpf.LoadAbsolute{Off: typeAt, Size: 2},
+		bpf.JumpIf{Cond: bpf.JumpNotEqual, Val: uint32(bits.ReverseBytes16(uint16(kind))), SkipTrue: 3},
+		bpf.LoadAbsolute{Off: familyAt, Size: 1},
+		bpf.JumpIf{Cond: bpf.JumpNotEqual, Val: unix.AF_UNSPEC, SkipTrue: 1},
+		bpf.RetConstant{Val: math.MaxUint32},
+		bpf.RetConstant{Val: 0},
+	})
+	return program
+}
+
 // A Sighting is the little that is read of a link which a pod may have made.
 type Sighting struct {
-	Index int
-	Peer  int // the index of a veth's other end
-	MTU   int
-	MAC   [6]byte
+	Index   int
+	Peer    int // the index of a veth's other end
+	MTU     int
+	MAC     [6]byte
+	Running bool // it has carrier, and the kernel has noticed
 	// Dropped counts frames in both directions.
 	Dropped uint64
 }
@@ -101,6 +120,8 @@ func parseSighting(data []byte) (link Sighting, ok bool) {
 			link.MTU = int(attributes.Uint32())
 		case unix.IFLA_ADDRESS:
 			copy(link.MAC[:], attributes.Bytes())
+		case unix.IFLA_OPERSTATE:
+			link.Running = attributes.Uint8() == netlink.OperUp
 		case unix.IFLA_STATS64:
 			var stats struct {
 				_                    [6]uint64 // packets, bytes and errors

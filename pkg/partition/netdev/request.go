@@ -1,0 +1,68 @@
+package netdev
+
+import (
+	"encoding/binary"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// A requester makes the requests of which every ADD has some. The kernel has answered
+// by the time that one is sent, so its socket stays out of Go's poller, where each answer
+// would wake a thread for nothing.
+type requester struct {
+	mu     sync.Mutex
+	fd     int
+	answer [16 << 10]byte
+}
+
+// newRequester speaks to the calling thread's namespace.
+func newRequester() (*requester, error) {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
+	return &requester{fd: fd}, os.NewSyscallError("socket", err)
+}
+
+func (r *requester) close() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	fd := r.fd
+	r.fd = -1
+	return unix.Close(fd)
+}
+
+// change makes a request that is only acknowledged.
+func (r *requester) change(kind, flags int, parts ...nl.NetlinkRequestData) error {
+	_, err := r.ask(kind, flags|unix.NLM_F_ACK, parts...)
+	return err
+}
+
+// ask makes a request that has one answer.
+func (r *requester) ask(kind, flags int, parts ...nl.NetlinkRequestData) ([]byte, error) {
+	request := nl.NewNetlinkRequest(kind, flags)
+	request.Data = parts
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if _, err := unix.Write(r.fd, request.Serialize()); err != nil {
+		return nil, err
+	}
+	n, _, err := unix.Recvfrom(r.fd, r.answer[:], unix.MSG_DONTWAIT)
+	if err != nil {
+		return nil, err
+	}
+	messages, err := syscall.ParseNetlinkMessage(r.answer[:n])
+	if err != nil {
+		return nil, err
+	}
+	answer := messages[0]
+	if answer.Header.Type != unix.NLMSG_ERROR {
+		return slices.Clone(answer.Data), nil
+	}
+	if code := int32(binary.NativeEndian.Uint32(answer.Data)); code != 0 {
+		return nil, unix.Errno(-code)
+	}
+	return nil, nil
+}
