@@ -82,7 +82,7 @@ func connect(file netns.NsHandle, err error) (*Namespace, error) {
 		if n.requester, err = newRequester(); err != nil {
 			return err
 		}
-		n.undo.Push(n.requester.close)
+		n.undo.Push(n.close) // the requester's
 		return nil
 	})
 	if err != nil {

@@ -3,7 +3,6 @@ package netdev
 import (
 	"encoding/binary"
 	"os"
-	"slices"
 	"sync"
 	"syscall"
 
@@ -15,9 +14,8 @@ import (
 // by the time that one is sent, so its socket stays out of Go's poller, where each answer
 // would wake a thread for nothing.
 type requester struct {
-	mu     sync.Mutex
-	fd     int
-	answer [16 << 10]byte
+	mu sync.Mutex
+	fd int
 }
 
 // newRequester speaks to the calling thread's namespace.
@@ -49,20 +47,36 @@ func (r *requester) ask(kind, flags int, parts ...nl.NetlinkRequestData) ([]byte
 	if _, err := unix.Write(r.fd, request.Serialize()); err != nil {
 		return nil, err
 	}
-	n, _, err := unix.Recvfrom(r.fd, r.answer[:], unix.MSG_DONTWAIT)
+	datagram, err := r.receive()
 	if err != nil {
 		return nil, err
 	}
-	messages, err := syscall.ParseNetlinkMessage(r.answer[:n])
+	messages, err := syscall.ParseNetlinkMessage(datagram)
 	if err != nil {
 		return nil, err
 	}
 	answer := messages[0]
 	if answer.Header.Type != unix.NLMSG_ERROR {
-		return slices.Clone(answer.Data), nil
+		return answer.Data, nil
 	}
 	if code := int32(binary.NativeEndian.Uint32(answer.Data)); code != 0 {
 		return nil, unix.Errno(-code)
 	}
 	return nil, nil
+}
+
+// receive returns the kernel's answer. A pod that administers its own namespace may
+// write to the socket too, and can make a link's description as long as it likes.
+func (r *requester) receive() ([]byte, error) {
+	for {
+		size, _, err := unix.Recvfrom(r.fd, nil, unix.MSG_DONTWAIT|unix.MSG_PEEK|unix.MSG_TRUNC)
+		if err != nil {
+			return nil, err
+		}
+		datagram := make([]byte, size)
+		_, from, err := unix.Recvfrom(r.fd, datagram, unix.MSG_DONTWAIT)
+		if sender, ok := from.(*unix.SockaddrNetlink); err != nil || ok && sender.Pid == 0 {
+			return datagram, err
+		}
+	}
 }

@@ -58,11 +58,12 @@ func (n *Namespace) WatchFarEnds(changed func(Sighting), lost func()) (*Watcher,
 }
 
 func (n *Namespace) watchLinks(kind socket.HeaderType, everywhere bool, handle func(Sighting), lost func()) (*Watcher, error) {
-	conn, err := socket.Dial(unix.NETLINK_ROUTE, &socket.Config{NetNS: n.FD(), Groups: unix.RTMGRP_LINK})
+	conn, err := socket.Dial(unix.NETLINK_ROUTE, &socket.Config{NetNS: n.FD()})
 	if err != nil {
 		return nil, fmt.Errorf("watch links: %w", err)
 	}
-	if err := conn.SetBPF(only(kind)); err != nil {
+	// The filter comes first, or a change that slipped in would pass for a removal.
+	if err := errors.Join(conn.SetBPF(only(kind)), conn.JoinGroup(unix.RTNLGRP_LINK)); err != nil {
 		return nil, errors.Join(fmt.Errorf("watch links: %w", err), conn.Close())
 	}
 	if everywhere {
