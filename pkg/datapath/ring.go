@@ -63,10 +63,17 @@ func (r *Ring) adjustWindow(now time.Duration) {
 	}
 }
 
-func (r *Ring) refill(mr *hermon.MR, now time.Duration) error {
+// shortfall ends a batch and returns how many buffers to post. Each connection has one
+// beyond the window: a card takes a buffer at a message's first packet and tells of it
+// after the last, so many senders could use up the window with no batch growing.
+func (r *Ring) shortfall(connections int, now time.Duration) int {
 	r.adjustWindow(now)
 	r.posted, r.taken = r.posted-r.taken, 0
-	wanted := min(r.window-r.posted, len(r.free))
+	return min(r.window+connections-r.posted, len(r.free))
+}
+
+func (r *Ring) refill(mr *hermon.MR, connections int, now time.Duration) error {
+	wanted := r.shortfall(connections, now)
 	if wanted <= 0 {
 		return nil
 	}
@@ -135,7 +142,7 @@ func (w *Worker) pollReceives() int {
 		w.receiveBuffer(w.completions[i].ID).Release()
 	}
 	for _, ring := range w.rings {
-		w.check("refill", ring.refill(w.mr, w.now))
+		w.check("refill", ring.refill(w.mr, w.Usage.Inbound, w.now))
 	}
 	return n
 }

@@ -24,7 +24,8 @@ var moderation = hermon.Moderation{Count: 8, Period: 4 * time.Microsecond}
 
 // A Worker moves packets between uplinks and queue pairs.
 type Worker struct {
-	// Usage is for the tenants to keep within limits of their own.
+	// Usage is for the tenants to keep within limits of their own. Inbound counts the
+	// connections that draw on a ring.
 	Usage struct{ HeldBytes, Outbound, Inbound int }
 
 	engine    *Engine
@@ -107,7 +108,7 @@ func (w *Worker) openQueues(device *hermon.Device, pd *hermon.PD, sizes Sizes) (
 			return err
 		}
 		w.teardown.Push(ring.srq.Close)
-		if err := ring.refill(w.mr, 0); err != nil {
+		if err := ring.refill(w.mr, 0, 0); err != nil {
 			return err
 		}
 		w.rings, receives = append(w.rings, ring), receives+class.Count
