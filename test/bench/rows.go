@@ -33,15 +33,19 @@ var streamGoals = []goal{
 	atMost(cpuPerGB, 1, vxlan),
 }
 
+var routedGoals = []goal{atLeast(gbps, 1.7, vxlan), beside(gbps, limit)}
+
 var rows = []row{
 	{"tcp", "TCP, 1 stream, IPv4", stream(ipv4), connected, streamGoals},
 	{"tcp-8", "TCP, 8 streams, IPv4", stream(ipv4, "--parallel=8"), connected, streamGoals},
 	{"tcp6", "TCP, 1 stream, IPv6", stream(ipv6), connected, streamGoals},
 	{"tcp6-8", "TCP, 8 streams, IPv6", stream(ipv6, "--parallel=8"), connected, streamGoals},
-	{"routed", "TCP between routed pods", stream(ipv4), routed,
-		[]goal{atLeast(gbps, 1.7, vxlan), beside(gbps, limit)}},
+	{"routed", "TCP between routed pods", stream(ipv4), routed, routedGoals},
+	{"routed-8", "TCP between routed pods, 8 streams", stream(ipv4, "--parallel=8"), routed, routedGoals},
+	{"routed6", "TCP between routed pods, IPv6", stream(ipv6), routed, routedGoals},
+	{"routed6-8", "TCP between routed pods, 8 streams, IPv6", stream(ipv6, "--parallel=8"), routed, routedGoals},
 	{"datagram", "TCP in datagram mode", stream(ipv4), datagram,
-		[]goal{atLeast(gbps, 1.5, ovs), atLeast(gbps, 1, segmenting)}},
+		[]goal{atLeast(gbps, 1.5, ovs), atLeast(gbps, 1, segmenting), beside(gbps, limit)}},
 	{"eoib", "TCP over EoIB", stream(ipv4), ethernet,
 		[]goal{atLeast(gbps, 0.9, datagram)}},
 	{"rr", "Small request and response", roundTrips(0), connected,
@@ -69,7 +73,7 @@ var rows = []row{
 	{"udp-1400", "1,400-byte UDP packets delivered", packetRate(1400, 1), connected, []goal{beside(kpps, vxlan)}},
 	{"udp-gso", "The same, 44 to a write by UDP GSO", packetRate(1400, 44), connected, []goal{beside(kpps, vxlan)}},
 	{"both-ways", "TCP in both directions at once", bothWays, connected, []goal{beside(gbps, vxlan), beside(gbps, limit)}},
-	shaped(withSenders(crowdSize), row{"udp-250", "64-byte UDP packets delivered from a node with 250 pods", packetRate(64, 1), connected, []goal{beside(kpps, vxlan)}}),
+	shaped(withSenders(crowdSize+1), row{"udp-250", "64-byte UDP packets delivered from a node with 250 pods", packetRate(64, 1), connected, []goal{beside(kpps, vxlan)}}),
 	shaped(withSenders(100), row{"pods-100", "TCP from 100 pods of one node", fromAllClients, connected, []goal{beside(gbps, vxlan)}}),
 	shaped(withNodes(9), row{"incast", "TCP from 8 nodes to one", fromAllClients, connected, []goal{beside(gbps, vxlan)}}),
 	shaped(withNodes(5), row{"multicast", "1,400-byte multicast delivered to 4 nodes", fanOut, connected, []goal{beside(kpps, vxlan)}}),
