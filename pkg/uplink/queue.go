@@ -15,6 +15,11 @@ import (
 // same order, and are copied once, into a buffer chosen by their known length.
 const slotSize = 256
 
+// maxUndelivered bounds the written frames that no IP stack has taken yet. A pod that shapes
+// its input keeps them in its own queue, and at the bound all pods' frames are refused. The
+// kernel's count overflows at 2 GiB.
+const maxUndelivered = 1 << 30
+
 var errOutOfStep = errors.New("a frame noted in the ring was not in the socket's queue")
 
 // A queue is one packet socket with its ring.
@@ -40,7 +45,7 @@ func (l layout) configureQueue(fd, kind int) error {
 		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1),
 		// The kernel doubles these for its overhead, and takes memory only as frames wait.
 		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, int(l.capacity(kind))),
-		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, int(l.capacity(kind))),
+		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, maxUndelivered/2),
 		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VERSION, unix.TPACKET_V2),
 		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_COPY_THRESH, 1),
 		unix.SetsockoptTpacketReq(fd, unix.SOL_PACKET, unix.PACKET_RX_RING, &unix.TpacketReq{
