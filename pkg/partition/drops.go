@@ -1,6 +1,9 @@
 package partition
 
-import "github.com/ib-cni/ib-cni/pkg/partition/netdev"
+import (
+	"github.com/ib-cni/ib-cni/pkg/partition/filter"
+	"github.com/ib-cni/ib-cni/pkg/partition/netdev"
+)
 
 // What the kernel drops between pods and the instance, apart from the source filters.
 const (
@@ -14,13 +17,14 @@ type linkDrops struct{ ofRemoved, highest uint64 }
 // refusals needs Partition.mu.
 func (s *side) refusals() uint64 {
 	total := s.linkDrops.ofRemoved
-	links, _ := netdev.Dump(s.LinkList) // without them, the last total stands
+	links, _ := netdev.Dump(s.LinkList)  // without them, the last total stands
+	isBridge := s.kind == filter.Bridged // the host may have links of any name
 	for _, link := range links {
 		switch attrs := link.Attrs(); {
 		case attrs.Statistics == nil:
-		case s.pods[attrs.Index] != nil || attrs.MasterIndex != 0 && attrs.Name == nodeName:
+		case s.pods[attrs.Index] != nil || isBridge && attrs.Name == nodeName:
 			total += attrs.Statistics.RxDropped + attrs.Statistics.TxDropped
-		case attrs.MasterIndex != 0 && attrs.Name == uplinkName: // the instance counts the other direction
+		case isBridge && attrs.Name == uplinkName: // the instance counts the other direction
 			total += attrs.Statistics.TxDropped
 		}
 	}
