@@ -84,9 +84,10 @@ func (l *lane) announceOnBridge(addr netip.Addr, holder MAC, pods []MAC) {
 	if current, _ := l.in.addresses.podFor(addr); current != holder {
 		return
 	}
-	kind, message := typeARP, []byte(nil)
+	var kind etherType
+	var message []byte
 	if addr.Is4() {
-		message = ethernetARP.marshal(arpMessage{arpRequest, holder[:], addr, addr})
+		kind, message = typeARP, ethernetARP.marshal(arpMessage{arpRequest, holder[:], addr, addr})
 	} else {
 		kind, message = typeIPv6, ethernetND.marshal(newNeighbourMessage(neighbourAdvertisement, l.in.addresses.advertisementFlags(addr), addr, allNodes, addr, holder[:]))
 	}

@@ -119,8 +119,10 @@ func (p *Partition) assign(pod *pod) {
 	if p.instance == nil || pod.link == nil {
 		return
 	}
-	if !pod.Routed {
-		p.ports.Set(pod.mac, pod.index())
+	if !pod.Routed && !pod.isGone() {
+		for _, mac := range pod.macs() {
+			p.ports.Set(mac, pod.index())
+		}
 	}
 	p.instance.assign(pod)
 }

@@ -34,6 +34,11 @@ func (p *Partition) vanish(pod *pod) {
 		return
 	}
 	close(pod.gone)
+	if !pod.Routed { // a successor may give its index to another pod
+		for _, mac := range pod.macs() {
+			p.ports.Delete(mac)
+		}
+	}
 	if pod.attached && p.ctx.Err() == nil {
 		go p.manager.config.OnVanish(p.key, pod.Attachment)
 	}

@@ -166,6 +166,7 @@ func (p *Partition) addMAC(pod *pod, mac ether.MAC) error {
 	if err := p.changeGuests(pod, func(g *guests) { g.MACs = append(g.MACs, mac) }); err != nil {
 		return errors.Join(err, p.bridge.RemoveEntry(pod.index(), mac[:]))
 	}
+	p.ports.Set(mac, pod.index())
 	return nil
 }
 

@@ -203,7 +203,7 @@ func (p *Partition) openSockets(workers int) (uplinks []ipoib.Uplink, err error)
 			return nil, err
 		}
 	}
-	p.sockets.UsePorts(&p.ports)
+	p.sockets.UsePorts(&p.ports, p.bridge.Do)
 	for _, socket := range p.sockets.Sockets {
 		uplinks = append(uplinks, socket)
 	}

@@ -141,6 +141,8 @@ func (g *Group) closeOnError(err *error) {
 func (g *Group) Close() error {
 	var faults []error
 	for _, s := range g.Sockets {
+		s.outlet.retire()
+		defer s.outlet.closing.Wait()
 		for kind := range s.queues {
 			faults = append(faults, s.queues[kind].close())
 		}

@@ -42,9 +42,10 @@ func (p *Ports) address(m *messages) {
 	}
 	p.mu.RLock()
 	defer p.mu.RUnlock()
-	for i, first := 0, 0; i < len(m.headers); i++ {
-		header, start := &m.headers[i], unsafe.Slice(m.vectors[first].Base, m.vectors[first].Len)
-		if first += int(header.Iovlen); len(start) < offload.HeaderLen+len(ether.MAC{}) {
+	for i := range m.headers {
+		header := &m.headers[i]
+		start := unsafe.Slice(header.Iov.Base, header.Iov.Len)
+		if len(start) < offload.HeaderLen+len(ether.MAC{}) {
 			continue
 		}
 		if port := p.byMAC[ether.MAC(start[offload.HeaderLen:])]; port != nil {
@@ -53,9 +54,9 @@ func (p *Ports) address(m *messages) {
 	}
 }
 
-// UsePorts must precede the sockets' use.
-func (g *Group) UsePorts(ports *Ports) {
+// UsePorts must precede the sockets' use. inside runs a function in the link's namespace.
+func (g *Group) UsePorts(ports *Ports, inside func(func() error) error) {
 	for _, s := range g.Sockets {
-		s.ports = ports
+		s.ports, s.inside = ports, inside
 	}
 }

@@ -15,11 +15,6 @@ import (
 // same order, and are copied once, into a buffer chosen by their known length.
 const slotSize = 256
 
-// maxUndelivered bounds the written frames that no IP stack has taken yet. A pod that shapes
-// its input keeps them in its own queue, and at the bound all pods' frames are refused. The
-// kernel's count overflows at 2 GiB.
-const maxUndelivered = 1 << 30
-
 var errOutOfStep = errors.New("a frame noted in the ring was not in the socket's queue")
 
 // A queue is one packet socket with its ring.
@@ -45,7 +40,7 @@ func (l layout) configureQueue(fd, kind int) error {
 		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1),
 		// The kernel doubles these for its overhead, and takes memory only as frames wait.
 		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, int(l.capacity(kind))),
-		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, maxUndelivered/2),
+		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, int(l.capacity(kind))),
 		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VERSION, unix.TPACKET_V2),
 		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_COPY_THRESH, 1),
 		unix.SetsockoptTpacketReq(fd, unix.SOL_PACKET, unix.PACKET_RX_RING, &unix.TpacketReq{
@@ -103,7 +98,7 @@ func (q *queue) filled() (n uint64) {
 	return n
 }
 
-func (q *queue) read(frames [][]byte) error {
+func (q *queue) read(frames [][]byte) (err error) {
 	if len(frames) == 0 {
 		return nil
 	}
@@ -116,10 +111,17 @@ func (q *queue) read(frames [][]byte) error {
 		}
 	}
 	q.advance(len(frames))
-	if failed := q.reads.transfer(unix.SYS_RECVMMSG, q.fd, nil); failed > 0 {
-		return errOutOfStep
+	q.reads.seal()
+	for rest := q.reads.headers; len(rest) > 0; {
+		switch n, errno := transfer(unix.SYS_RECVMMSG, q.fd, rest); errno {
+		case 0:
+			rest = rest[n:]
+		case unix.ENETDOWN: // left over from a time when the link was down, and cleared by now
+		default:
+			rest, err = rest[1:], errOutOfStep
+		}
 	}
-	return nil
+	return err
 }
 
 // advance gives the first n slots back to the kernel.

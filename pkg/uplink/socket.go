@@ -17,6 +17,8 @@ type Socket struct {
 	backlog *backlog
 	writes  messages
 	ports   *Ports
+	inside  func(func() error) error // runs a function in the link's namespace
+	outlet  outlet
 	// peekedExpress is how many of the frames just peeked are in the express queue.
 	peekedExpress int
 }
@@ -54,8 +56,34 @@ func (s *Socket) Write(frames [][][]byte) (refused int) {
 	for _, parts := range frames {
 		s.writes.add(parts)
 	}
-	s.ports.address(&s.writes)
-	return s.writes.transfer(unix.SYS_SENDMMSG, s.queues[bulk].fd, func(i int) bool { return s.writeInPieces(frames[i]) })
+	return s.send(&s.writes, func(i int) bool { return s.writeInPieces(frames[i]) })
+}
+
+// send goes on past a message that fails, and counts it unless rescue has found another way.
+func (s *Socket) send(m *messages, rescue func(message int) bool) (failed int) {
+	m.seal()
+	s.ports.address(m)
+	for rest := m.headers; len(rest) > 0; {
+		direct, run := rest[0].Name != nil, 1
+		for run < len(rest) && (rest[run].Name != nil) == direct {
+			run++
+		}
+		fd, wasOpen := s.queues[bulk].fd, s.outlet.isOpen
+		if direct && (wasOpen || s.outlet.open(s.inside) == nil) {
+			fd = s.outlet.fd
+		}
+		switch n, errno := transfer(unix.SYS_SENDMMSG, fd, rest[:run]); {
+		case errno == 0:
+			rest = rest[n:]
+		case errno == unix.EAGAIN && direct && wasOpen:
+			s.outlet.retire()
+		case errno == unix.ENOBUFS && rescue(len(m.headers)-len(rest)):
+			rest = rest[1:]
+		default:
+			rest, failed = rest[1:], failed+1
+		}
+	}
+	return failed
 }
 
 // writeInPieces is for a large frame that the kernel could not hold. It has 17 places
@@ -81,8 +109,7 @@ func (s *Socket) writeInPieces(parts [][]byte) bool {
 		header := make([]byte, offload.MaxHeaderLen)
 		headerLen, payload, ok := segmenter.Next(header)
 		if !ok {
-			s.ports.address(&pieces)
-			return pieces.transfer(unix.SYS_SENDMMSG, s.queues[bulk].fd, nil) == 0
+			return s.send(&pieces, func(int) bool { return false }) == 0
 		}
 		pieces.add([][]byte{frame[:payloadAt], header[:headerLen], payload})
 	}

@@ -24,28 +24,31 @@ func newOffloadInjector(t *testing.T, pod *lab.Pod) injector {
 
 // The checksum is aimed at a port, since newer kernels let none start in the IP header.
 func TestPendingChecksumRewritesNothingFiltered(t *testing.T) {
-	const ethernetLen, udpAt, udpLen, portAt = 14, 20, 8, 2
-	none, onPort := make([]byte, offload.HeaderLen), make([]byte, offload.HeaderLen)
-	offload.Header{NeedsChecksum: true, ChecksumStart: udpAt, ChecksumOffset: portAt}.Encode(onPort, ethernetLen)
+	const ethernetLen, udpLen, portAt = 14, 8, 2
 	inBothAttachments(t, func(t *testing.T, routed bool, keys []string) {
 		left, right := scene.TwoNodes(t, scene.Partitions)
 		rogue := scene.Pod(t, left, "rogue", red, keys...)
 		out := newOffloadInjector(t, rogue)
 		for _, node := range []*lab.Node{left, right} {
 			target := scene.Pod(t, node, "target on "+node.Name, red, keys...)
-			v4, _ := pathsTo(t, rogue, target)
-			seen, forged, honest := newTap(t, target), marked(v4.udp), marked(v4.udp)
-			out.send(slices.Concat(onPort, forged.frames[0]))
-			must(t, seen.await(honest.shows, func() { out.send(slices.Concat(none, honest.frames[0])) }))
-			if seen.saw(forged.shows) && !seen.saw(signature{forged.frames[0][ethernetLen+udpAt:][:udpLen]}) {
-				t.Errorf("%s got a packet that was changed after the filter", target.Name)
+			v4, v6 := pathsTo(t, rogue, target)
+			seen := newTap(t, target)
+			for udpAt, way := range map[int]path{20: v4, 40: v6} {
+				none, onPort := make([]byte, offload.HeaderLen), make([]byte, offload.HeaderLen)
+				offload.Header{NeedsChecksum: true, ChecksumStart: udpAt, ChecksumOffset: portAt}.Encode(onPort, ethernetLen)
+				forged, honest := marked(way.udp), marked(way.udp)
+				out.send(slices.Concat(onPort, forged.frames[0]))
+				must(t, seen.await(honest.shows, func() { out.send(slices.Concat(none, honest.frames[0])) }))
+				if seen.saw(forged.shows) && !seen.saw(signature{forged.frames[0][ethernetLen+udpAt:][:udpLen]}) {
+					t.Errorf("%s got a packet that was changed after the filter", target.Name)
+				}
 			}
 		}
-		if refused := drops(t, left)["malformed_from_pod"]; !routed && refused != 1 {
-			t.Errorf("the agent refused %d frames, want the one for the fabric", refused)
+		if refused := drops(t, left)["malformed_from_pod"]; !routed && refused != 2 {
+			t.Errorf("the agent refused %d frames, want the two for the fabric", refused)
 		}
-		if refused := filtered(t, left, "malformed"); routed && refused != 2 {
-			t.Errorf("the host refused %d frames, want both", refused)
+		if refused := filtered(t, left, "malformed"); routed && refused != 4 {
+			t.Errorf("the host refused %d frames, want all four", refused)
 		}
 	})
 }
