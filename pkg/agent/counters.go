@@ -61,8 +61,8 @@ func (r *Report) cardDrops(guid ib.GUID) map[string]uint64 {
 		return drops
 	}
 	for _, port := range r.Ports {
-		for reason, count := range port.Drops {
-			if port.GUID == guid {
+		if port.GUID == guid {
+			for reason, count := range port.Drops {
 				drops["card_"+string(reason)] = count
 			}
 		}

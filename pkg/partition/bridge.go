@@ -93,7 +93,7 @@ func (b *bridge) build() error {
 	if _, err := b.RaiseGSO(port, ipoib.MaxFrame); err != nil {
 		return err
 	}
-	if err := errors.Join(b.LimitOffloads(uplinkName), b.LinkSetUp(device), b.LinkSetUp(fabric)); err != nil {
+	if err := errors.Join(b.LimitOffloads(uplinkName), b.Raise(device.Index), b.Raise(fabric.Attrs().Index)); err != nil {
 		return err
 	}
 	return errors.Join(b.AwaitCarrier(context.Background(), port.Attrs().Index), b.AwaitCarrier(context.Background(), fabric.Attrs().Index))
