@@ -32,8 +32,6 @@ type Veth struct {
 
 // AddVeth makes a veth in one request, and returns the near end.
 func (n *Namespace) AddVeth(veth Veth) (netlink.Link, error) {
-	near := linkHeader(unix.AF_UNSPEC, veth.Index)
-	near.Flags, near.Change = unix.IFF_UP, unix.IFF_UP
 	info := nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
 	info.AddRtAttr(nl.IFLA_INFO_KIND, nl.NonZeroTerminated("veth"))
 	far := info.AddRtAttr(nl.IFLA_INFO_DATA, nil).AddRtAttr(nl.VETH_INFO_PEER, nil)
@@ -42,7 +40,7 @@ func (n *Namespace) AddVeth(veth Veth) (netlink.Link, error) {
 	for _, attribute := range veth.Far.attributes(veth.GSO) {
 		far.AddChild(attribute)
 	}
-	parts := append([]nl.NetlinkRequestData{near, info}, veth.Near.attributes(veth.GSO)...)
+	parts := append([]nl.NetlinkRequestData{linkHeader(unix.AF_UNSPEC, veth.Index), info}, veth.Near.attributes(veth.GSO)...)
 	if veth.Bridge != 0 {
 		parts = append(parts, number(unix.IFLA_MASTER, veth.Bridge))
 	}
@@ -53,7 +51,12 @@ func (n *Namespace) AddVeth(veth Veth) (netlink.Link, error) {
 	if err != nil {
 		return nil, fmt.Errorf("find veth %q: %w", veth.Near.Name, err)
 	}
-	return netlink.LinkDeserialize(nil, made)
+	near, err := netlink.LinkDeserialize(nil, made)
+	if err != nil {
+		return nil, err
+	}
+	// Asking about a link that is up with no carrier would have waited for RCU.
+	return near, n.Raise(near.Attrs().Index)
 }
 
 func (e End) attributes(gso GSO) []nl.NetlinkRequestData {
