@@ -1,6 +1,8 @@
 package main
 
 import (
+	"encoding/json"
+	"io"
 	"net"
 	"net/netip"
 	"slices"
@@ -45,6 +47,16 @@ func extend(result *current.Result, made *api.Attachment, sandbox string, dns ty
 	if !dns.IsEmpty() {
 		result.DNS = dns
 	}
+}
+
+// rehearse reads and prints a made-up answer. The first time takes a new process a
+// quarter of a millisecond, which is better spent while the agent works.
+func rehearse() {
+	var response api.Response
+	result := new(current.Result)
+	_ = json.Unmarshal([]byte(`{"attachment": {"interface": {}, "addresses": [{"address": "192.0.2.1/24"}]}}`), &response)
+	extend(result, response.Attachment, "", types.DNS{})
+	_ = result.PrintTo(io.Discard)
 }
 
 func ipNet(prefix netip.Prefix) net.IPNet {

@@ -60,7 +60,7 @@ func add(args *skel.CmdArgs) (err error) {
 			dns = lease.DNS
 		}
 	}
-	response, err := api.Client{Socket: config.Socket, Patience: startPatience}.Call(request, namespace)
+	response, err := api.Client{Socket: config.Socket, Patience: startPatience, Meanwhile: rehearse}.Call(request, namespace)
 	// The agent may die between making the attachment and saying so.
 	if err == nil || isNew && errors.Is(err, api.ErrAgentDown) {
 		steps.Push(func() error { return api.Client{Socket: config.Socket}.Delete(request.Key) })

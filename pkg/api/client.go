@@ -30,6 +30,8 @@ type Client struct {
 	Socket string
 	// Patience is how long to wait for an agent that is starting.
 	Patience time.Duration
+	// Meanwhile, if set, runs while the agent works on a Call.
+	Meanwhile func()
 }
 
 // Call sends a request, with a pod's network namespace unless that is nil. The
@@ -40,7 +42,7 @@ func (c Client) Call(request Request, namespace *os.File) (*Response, error) {
 		return nil, err
 	}
 	defer conn.Close()
-	return c.exchange(conn, request, namespace, func() {})
+	return c.exchange(conn, request, namespace, c.Meanwhile)
 }
 
 // exchange calls sent between the request and the response.
@@ -53,7 +55,9 @@ func (c Client) exchange(conn *net.UnixConn, request Request, file *os.File, sen
 	if err := writeRequest(conn, request, file); err != nil && !errors.Is(err, unix.EPIPE) {
 		return nil, c.explain(err)
 	}
-	sent()
+	if sent != nil {
+		sent()
+	}
 	response, err := readResponse(conn)
 	if err != nil {
 		return nil, c.explain(err)
