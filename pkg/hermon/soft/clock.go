@@ -17,6 +17,9 @@ const (
 	lagTicks     = 5  // until a receiver that polls too slowly is nudged
 	stallTicks   = 10 // until a receiver's datagrams are spilled
 	lingerTicks  = 50 // until an idle clock stops
+	// A tick takes a thread from the host, which a card's timers do not. So after this
+	// many that found nothing held up, the clock dozes for as many between two.
+	dozeTicks = 8
 )
 
 var epoch = time.Now()
@@ -27,6 +30,7 @@ func now() time.Duration { return time.Since(epoch) }
 type clock struct {
 	wake      chan struct{}
 	ticksLeft int
+	calmTicks int
 	timed     []*queuePair // may have sends outstanding
 	busy      []*link      // may hold packets
 }
@@ -45,42 +49,74 @@ func (c *clock) watch(q *queuePair) {
 		q.inTimers, c.timed = true, append(c.timed, q)
 	}
 	if c.ticksLeft == 0 {
-		c.wake <- struct{}{}
+		c.rouse()
 	}
 	c.ticksLeft = lingerTicks
 }
 
+// hurry ends a doze, for a send that waits for its time.
+func (c *clock) hurry() {
+	if c.calmTicks >= dozeTicks {
+		c.rouse()
+	}
+	c.calmTicks = 0
+}
+
+func (c *clock) rouse() {
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+}
+
 func (d *device) keepTime(ctx context.Context) {
+	timer := time.NewTimer(tickInterval)
+	timer.Stop()
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-d.wake:
-		}
-		for ticking := true; ticking && ctx.Err() == nil; ticking = d.tick() {
-			time.Sleep(tickInterval)
+			timer.Reset(tickInterval)
+		case <-timer.C:
+			if ticks := d.tick(); ticks > 0 {
+				timer.Reset(time.Duration(ticks) * tickInterval)
+			}
 		}
 	}
 }
 
-func (d *device) tick() (again bool) {
+// tick returns how many intervals to wait for the next, or zero to stop.
+func (d *device) tick() (wait int) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.reap()
+	if d.calmTicks++; slices.ContainsFunc(d.busy, (*link).isHeldUp) {
+		d.calmTicks = 0
+	}
 	d.busy = slices.DeleteFunc(d.busy, func(l *link) bool { return !l.checkReceiver() })
 	at := now()
 	d.timed = slices.DeleteFunc(d.timed, func(q *queuePair) bool {
 		if q.inTimers = q.sends.head < q.sends.tail; q.inTimers && q.kind == hermon.RC {
+			if q.waitingSince != 0 {
+				d.calmTicks = 0
+			}
 			q.checkAckTimer(at)
 		}
 		return !q.inTimers
 	})
 	d.transmit()
-	if len(d.timed) == 0 {
-		d.ticksLeft--
+	if wait = 1; d.calmTicks >= dozeTicks {
+		wait = dozeTicks
 	}
-	return d.ticksLeft > 0
+	if len(d.timed) == 0 {
+		d.ticksLeft = max(d.ticksLeft-wait, 0)
+	}
+	return min(wait, d.ticksLeft)
 }
+
+// isHeldUp reports whether packets that the last tick saw are still there.
+func (l *link) isHeldUp() bool { return int32(l.mark-l.reaped) > 0 }
 
 // checkReceiver keeps a link moving, and reports whether it still holds packets.
 func (l *link) checkReceiver() bool {

@@ -130,6 +130,19 @@ func TestSleepersPlayPingPong(t *testing.T) {
 	}
 }
 
+func TestDozingClockStillNudges(t *testing.T) {
+	_, a, b := twoHosts(t)
+	x, y := connect(a, b, ib.DefaultPKey)
+	for range 3 {
+		for start := time.Now(); time.Since(start) < 50*time.Millisecond; {
+			x.post(y.address(), "calm")
+			y.expect("calm")
+			x.awaitSend(hermon.StatusSuccess)
+		}
+		x.reaches(y) // whose host does not poll until the send is over
+	}
+}
+
 func TestModeration(t *testing.T) {
 	_, hostA, hostB := twoHosts(t)
 	moderation := hermon.Moderation{Count: 4, Period: 60 * time.Millisecond}

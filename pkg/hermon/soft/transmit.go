@@ -34,6 +34,9 @@ func (d *device) transmit() {
 		q.inBacklog = q.advance()
 		return !q.inBacklog
 	})
+	if len(d.backlog) > 0 {
+		d.hurry()
+	}
 	if len(d.backlog) > 1 { // take turns at the room on a full link
 		first := d.backlog[0]
 		d.backlog = append(slices.Delete(d.backlog, 0, 1), first)
