@@ -74,8 +74,10 @@ func NewEngine(port *hermon.Port, config Config) (_ *Engine, err error) {
 	e.teardown.Push(e.PD.Close)
 
 	sizes := *cmp.Or(config.Sizes, &DefaultSizes)
-	for range cmp.Or(config.Workers, min(max(runtime.GOMAXPROCS(0)/4, 1), 4)) {
-		w, err := newWorker(e, sizes)
+	workers := uint64(cmp.Or(config.Workers, min(max(runtime.GOMAXPROCS(0)/4, 1), 4)))
+	for number := range workers {
+		// A card's ports have GUIDs in a row, so their workers get different homes.
+		w, err := newWorker(e, sizes, uint64(port.Info().GID.GUID())*workers+number)
 		if err != nil {
 			return nil, err
 		}

@@ -42,6 +42,7 @@ type spinner struct {
 	sharedUntil     time.Duration
 	urgentUntil     time.Duration // zero at the usual priority
 	usual           unix.SchedAttr
+	home            home
 }
 
 // takeThread gives the worker a thread for life, with the shortest time slice. From
@@ -72,6 +73,9 @@ func (s *spinner) worked(from, until time.Duration) {
 		s.limit = min(2*s.limit, longestSpin)
 	}
 	s.idleSince = until
+	if until > s.home.until {
+		s.home.leave()
+	}
 	if until-from > crowdedWait { // no batch takes that long
 		s.keptWaiting(from, until)
 	} else if s.urgentUntil != 0 && until > s.urgentUntil {
@@ -89,6 +93,7 @@ func (s *spinner) pause() {
 }
 
 func (s *spinner) yielded(start, end time.Duration) {
+	s.home.yielded(start, end)
 	if end-start <= sharedWait {
 		return
 	}
@@ -99,6 +104,7 @@ func (s *spinner) yielded(start, end time.Duration) {
 }
 
 func (s *spinner) keptWaiting(from, until time.Duration) {
+	s.home.leave()
 	s.sharedUntil = max(s.sharedUntil, until+min(waitMemory*(until-from), longestMemory))
 	if until-from > crowdedWait {
 		s.urgentUntil = s.sharedUntil
