@@ -1,6 +1,6 @@
 # The two images must be of one Debian release, since the agent links to its libraries.
 ARG BASE=debian:bookworm-slim
-ARG GO_BASE=golang:1.26-bookworm
+ARG GO_BASE=golang:1.27-bookworm
 
 FROM ${GO_BASE} AS build
 RUN apt-get update \

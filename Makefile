@@ -6,12 +6,12 @@ export IB_CNI_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ib-cni
 export PATH := $(IB_CNI_CACHE)/go/bin:$(PATH):/usr/sbin:/sbin
 export GOTOOLCHAIN := auto
 
-LINTER_VERSION := v2.15.0
+LINTER_VERSION := v2.16.0
 LINTER := $(IB_CNI_CACHE)/golangci-lint-$(LINTER_VERSION)/golangci-lint
 KUBERNETES_VERSION := 1.34.3
 KUBERNETES := $(IB_CNI_CACHE)/kubernetes-$(KUBERNETES_VERSION)
 CRITEST := $(IB_CNI_CACHE)/critest-$(lastword $(shell grep cri-tools test/k8s/critest/go.mod))
-NFPM_VERSION := v2.48.0
+NFPM_VERSION := v2.49.2
 NFPM := $(IB_CNI_CACHE)/nfpm-$(NFPM_VERSION)/nfpm
 VERSION ?= $(shell scripts/version)
 STAMP = -X github.com/ib-cni/ib-cni/pkg/api.release=$(VERSION)

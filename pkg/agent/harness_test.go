@@ -41,7 +41,7 @@ func newHarness(t *testing.T) *harness {
 	}
 	h := &harness{
 		T: t, fakeNode: &fakeNode{partitions: map[partition.Key]*fakePartition{}}, runDir: runDir,
-		Client: api.Client{Socket: filepath.Join(runDir, api.SocketName)}, timing: timing{grace: time.Hour},
+		Socket: filepath.Join(runDir, api.SocketName), timing: timing{grace: time.Hour},
 	}
 	t.Cleanup(func() { h.stop(); os.RemoveAll(runDir) })
 	h.restart()

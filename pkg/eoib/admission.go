@@ -81,8 +81,8 @@ func (g *Gateway) finishLogin(l letter, path subnet.Path, err error) {
 		g.answer(l, fip.NoResources)
 	default:
 		m := &member{
-			Entry: fip.Entry{Valid: true, MAC: l.VNIC.MAC, QPN: l.Address.QPN, SL: path.Address.SL, LID: l.from.lid},
-			guid:  l.Address.GUID, control: l.VNIC.ControlQPN, name: l.VNIC.Name,
+			Valid: true, MAC: l.VNIC.MAC, QPN: l.Address.QPN, SL: path.Address.SL, LID: l.from.lid,
+			guid: l.Address.GUID, control: l.VNIC.ControlQPN, name: l.VNIC.Name,
 		}
 		g.members[m.MAC] = m
 		g.acks = append(g.acks, l)

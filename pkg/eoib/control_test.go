@@ -117,7 +117,7 @@ func TestALargeTableIsRefetchedAfterAGap(t *testing.T) {
 	eventually(t, "a vNIC whose update was lost is found", func() bool {
 		g.change(func() {
 			if g.members[unannounced] == nil {
-				g.members[unannounced] = &member{Entry: fip.Entry{Valid: true, MAC: unannounced, LID: 1, QPN: 7}}
+				g.members[unannounced] = &member{Valid: true, MAC: unannounced, LID: 1, QPN: 7}
 				g.tusn++
 			}
 		})
@@ -179,7 +179,7 @@ func TestTwoActiveGatewaysMakeNoLoop(t *testing.T) {
 	resume := sync.OnceFunc(second.mu.Unlock)
 	defer resume()
 	second.active = true
-	second.members[first.end.mac] = &member{Entry: fip.Entry{MAC: first.end.mac, LID: first.end.engine.Port.Info().LID, QPN: 7}}
+	second.members[first.end.mac] = &member{MAC: first.end.mac, LID: first.end.engine.Port.Info().LID, QPN: 7}
 	second.view.Store(second.describe())
 	frame := first.frameTo(ether.Broadcast)
 	awaitDrop(t, &second.station, dropLooped, func() { first.delivers(a.end, frame) })

@@ -64,17 +64,15 @@ func Start(config Config) (_ *Switch, err error) {
 	silent := logrus.New()
 	silent.SetOutput(io.Discard)
 	s := &Switch{
-		dir:   config.Dir,
-		log:   cmp.Or[logrus.FieldLogger](config.Log, silent),
-		conns: make(map[*wire.Conn]struct{}),
-		ports: make(map[ib.GUID]*port),
-		lids:  make(map[ib.LID]*port),
-		subnet: subnet{
-			partitions: cmp.Or(config.Partitions, sm.DefaultPartitions()),
-			prefix:     ib.DefaultSubnetPrefix,
-			smLID:      sm.LID,
-			members:    make(map[ib.LID][]ib.GUID),
-		},
+		dir:        config.Dir,
+		log:        cmp.Or[logrus.FieldLogger](config.Log, silent),
+		conns:      make(map[*wire.Conn]struct{}),
+		ports:      make(map[ib.GUID]*port),
+		lids:       make(map[ib.LID]*port),
+		partitions: cmp.Or(config.Partitions, sm.DefaultPartitions()),
+		prefix:     ib.DefaultSubnetPrefix,
+		smLID:      sm.LID,
+		members:    make(map[ib.LID][]ib.GUID),
 	}
 	s.Controls, s.manager = Controls{s.execute}, sm.New(s.partitions)
 	defer s.teardown.UnwindOnError(&err)

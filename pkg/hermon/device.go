@@ -50,7 +50,7 @@ func Open(provider Provider, name DeviceName) (*Device, error) {
 		return nil, explainAccess("open "+string(name), "uverbs", err)
 	}
 	d := &Device{
-		object:      object{kind: "device " + string(name)},
+		kind:        "device " + string(name),
 		name:        name,
 		driver:      driver,
 		eventsDone:  make(chan struct{}),

@@ -47,7 +47,7 @@ func (r *rig) build(card *fakeCard) (err error) {
 	if mr, err = r.pd.AllocMR(4096); !keep(mr) {
 		return err
 	}
-	if ah, err = r.pd.CreateAH(Route{Address: Address{DLID: 3}, Port: 1}); !keep(ah) {
+	if ah, err = r.pd.CreateAH(Route{DLID: 3, Port: 1}); !keep(ah) {
 		return err
 	}
 	if r.channel, err = r.device.CreateChannel(); !keep(r.channel) {

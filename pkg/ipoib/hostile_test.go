@@ -88,7 +88,7 @@ func FuzzMessageFromConnection(f *testing.F) {
 	// Padding makes records that span messages out of short inputs.
 	f.Fuzz(func(t *testing.T, start []byte, paddedTo uint32) {
 		stream := append(slices.Clone(start), make([]byte, max(int(paddedTo%(2*MaxFrame))-len(start), 0))...)
-		c := &inbound{lane: v.lanes[0], phase: phaseOpen, peer: &peer{destination: destination{locating: true}}}
+		c := &inbound{lane: v.lanes[0], phase: phaseOpen, peer: &peer{locating: true}}
 		for message := range slices.Chunk(stream, datapath.MessageSize) {
 			v.feed(t, nil, func(_ *lane, buffer *datapath.Buffer) {
 				whole := buffer.Bytes

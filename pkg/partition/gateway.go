@@ -118,7 +118,7 @@ func (m *Manager) runGateway(ctx context.Context, g *gateway) (err error) {
 
 	// The limits are what any Ethernet card's driver takes.
 	const largest = math.MaxUint16 - datapath.EthernetLen
-	config := eoib.GatewayConfig{Config: eoib.Config{PKey: g.PKey, Limits: datapath.FrameLimits{IPv4: largest, IPv6: largest}}}
+	config := eoib.GatewayConfig{PKey: g.PKey, Limits: datapath.FrameLimits{IPv4: largest, IPv6: largest}}
 	config.Name, _ = os.Hostname() // only for people to read
 	var sockets *uplink.Group
 	if g.Interface != "" {

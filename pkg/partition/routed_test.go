@@ -47,7 +47,7 @@ func TestRoutedPodsTalk(t *testing.T) {
 	transfer(t, one.Namespace, far)
 	reach(t, a.Namespace, one)
 	reach(t, a.Namespace, far)
-	reach(t, one.Namespace, &testPod{Attachment: Attachment{Addresses: routerOf(1).Addresses}})
+	reach(t, one.Namespace, &testPod{Addresses: routerOf(1).Addresses})
 
 	// With no routes, the other node is found as a standard host would find it.
 	must(t, a.partition.SetRoutes(nil))
@@ -88,7 +88,7 @@ func TestMasqueradeAndHairpin(t *testing.T) {
 	one, two := a.routedPod(1, 2), a.routedPod(1, 3)
 
 	// The outside has no route to the pods.
-	outside := &testPod{Namespace: newNamespace(t), Attachment: Attachment{Addresses: prefixes("192.0.2.2/24", "2001:db8::2/64")}}
+	outside := &testPod{Namespace: newNamespace(t), Addresses: prefixes("192.0.2.2/24", "2001:db8::2/64")}
 	run(t, a.Namespace, "ip link add out up type veth peer in netns "+outside.Path)
 	run(t, outside.Namespace, "ip link set in up")
 	for _, address := range outside.Addresses {

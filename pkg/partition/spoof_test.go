@@ -112,7 +112,7 @@ func TestPodTakesFreeAddresses(t *testing.T) {
 	near, far := a.pod("10.0.0.1/24", "fd00::1/64"), b.pod("10.0.0.2/24", "fd00::2/64")
 	run(t, first.Namespace, "ip address add 10.0.0.3/24 dev net1")
 	run(t, first.Namespace, "ip address add fd00::3/64 dev net1")
-	holder := &testPod{Attachment: Attachment{Addresses: prefixes("10.0.0.3/24", "fd00::3/64")}}
+	holder := &testPod{Addresses: prefixes("10.0.0.3/24", "fd00::3/64")}
 	reach(t, far.Namespace, holder)
 	reach(t, first.Namespace, near)
 	if shown := run(t, first.Namespace, "ip address show net1"); strings.Contains(shown, "dadfailed") {

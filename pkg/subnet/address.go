@@ -17,8 +17,8 @@ func saAddress(port Port) (hermon.MADAddress, error) {
 		return hermon.MADAddress{}, notMember(port, ib.DefaultPKey)
 	}
 	to := hermon.MADAddress{
-		Address: hermon.Address{DLID: info.SMLID, SL: info.SMSL},
-		QPN:     ib.ManagementQPN, QKey: ib.ManagementQKey, PKeyIndex: index,
+		DLID: info.SMLID, SL: info.SMSL,
+		QPN: ib.ManagementQPN, QKey: ib.ManagementQKey, PKeyIndex: index,
 	}
 	if info.NeedsGRH {
 		to.Global, to.DGID = true, ib.NewGID(info.GID.SubnetPrefix(), saGUID)
@@ -36,8 +36,8 @@ func redirectAddress(info hermon.PortInfo, record []byte) (hermon.MADAddress, er
 		return hermon.MADAddress{}, fmt.Errorf("the port cannot reach LID %#x in partition %s", r.RedirectLID, r.RedirectPKey)
 	}
 	to := hermon.MADAddress{
-		Address: hermon.Address{DLID: r.RedirectLID, SL: r.RedirectSL},
-		QPN:     r.RedirectQPN, QKey: r.RedirectQKey, PKeyIndex: index,
+		DLID: r.RedirectLID, SL: r.RedirectSL,
+		QPN: r.RedirectQPN, QKey: r.RedirectQKey, PKeyIndex: index,
 	}
 	switch {
 	case r.RedirectGID != ib.GID{}:

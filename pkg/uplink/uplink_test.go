@@ -34,7 +34,7 @@ func must(t testing.TB, err error) {
 func newWire(t testing.TB, workers int) *wire {
 	runtime.LockOSThread() // for good: the thread ends with the test
 	must(t, unix.Unshare(unix.CLONE_NEWNET))
-	must(t, netlink.LinkAdd(&netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: "near", MTU: 65520}, PeerName: "far"}))
+	must(t, netlink.LinkAdd(&netlink.Veth{Name: "near", MTU: 65520, PeerName: "far"}))
 	index := make(map[string]int)
 	for _, name := range []string{"near", "far"} {
 		link, err := netlink.LinkByName(name)

@@ -18,7 +18,7 @@ func (c *Cluster) kubeconfig(user string) string { return c.path(user + ".conf")
 
 // API is the administrator's way to the API server.
 func (c *Cluster) API() *rest.Config {
-	return &rest.Config{Host: serverURL, BearerToken: c.token, TLSClientConfig: rest.TLSClientConfig{CAFile: c.path("api.crt")}}
+	return &rest.Config{Host: serverURL, BearerToken: c.token, CAFile: c.path("api.crt")}
 }
 
 func (c *Cluster) makeCredentials() error {

@@ -89,5 +89,5 @@ func furnish() error {
 }
 
 func raiseLoopback() error {
-	return netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}})
+	return netlink.LinkSetUp(&netlink.Device{Name: "lo"})
 }

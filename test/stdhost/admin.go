@@ -66,7 +66,7 @@ func (a *admin) ask(request ib.MAD) ([]byte, error) {
 		return nil, err
 	}
 	info := a.port.Info()
-	to := hermon.MADAddress{Address: hermon.Address{DLID: info.SMLID, SL: info.SMSL}, QPN: ib.ManagementQPN, QKey: ib.ManagementQKey, PKeyIndex: index}
+	to := hermon.MADAddress{DLID: info.SMLID, SL: info.SMSL, QPN: ib.ManagementQPN, QKey: ib.ManagementQKey, PKeyIndex: index}
 	for range adminAttempts {
 		a.tid++
 		request.TID = uint64(a.tid)

@@ -13,8 +13,8 @@ import (
 // openTUN runs in the host's namespace.
 func (h *Host) openTUN() error {
 	link := &netlink.Tuntap{
-		LinkAttrs: netlink.LinkAttrs{Name: Interface},
-		Mode:      netlink.TUNTAP_MODE_TUN, Flags: netlink.TUNTAP_NO_PI, Queues: 1, NonPersist: true,
+		Name: Interface,
+		Mode: netlink.TUNTAP_MODE_TUN, Flags: netlink.TUNTAP_NO_PI, Queues: 1, NonPersist: true,
 	}
 	if err := netlink.LinkAdd(link); err != nil {
 		return err

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"k8s.io/apimachinery/pkg/api/validate/content"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/ib-cni/ib-cni/pkg/agent"
 	"github.com/ib-cni/ib-cni/pkg/api"
@@ -32,7 +32,7 @@ func TestTheStoredNamesNeverChange(t *testing.T) {
 		}
 	}
 	long := strings.Repeat("a", 100)
-	if value := labelValue(long); len(validation.IsValidLabelValue(value)) > 0 || value == labelValue(long+"b") {
+	if value := labelValue(long); len(content.IsLabelValue(value)) > 0 || value == labelValue(long+"b") {
 		t.Errorf("a long name has the label %q", value)
 	}
 }
@@ -123,7 +123,7 @@ func TestEachFaultIsPostedOnceOnItsObject(t *testing.T) {
 	e := newEvents(Config{Node: "a"})
 	report := agent.Report{
 		Ready: true, Ports: make([]partition.PortStatus, 1), Partitions: []partition.Status{{}, {Problem: "the P_Key is gone"}},
-		Pods: []agent.PodStatus{{}, {Pod: api.Pod{Namespace: "team", Name: "web"}, Problem: "a host has the address"}},
+		Pods: []agent.PodStatus{{}, {Namespace: "team", Name: "web", Problem: "a host has the address"}},
 	}
 	for _, fault := range append(faultsIn(report), faultsIn(report)...) {
 		e.post(fault)

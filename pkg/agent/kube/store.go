@@ -9,11 +9,11 @@ import (
 	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/validate/content"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	apitypes "k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/dynamic"
 
 	"github.com/ib-cni/ib-cni/pkg/ib"
@@ -73,7 +73,7 @@ type apiStore struct {
 
 // labelValue stands for a node's name, which may be longer than a label.
 func labelValue(node string) string {
-	if len(node) <= validation.LabelValueMaxLength {
+	if len(node) <= content.LabelValueMaxLength {
 		return node
 	}
 	return fmt.Sprintf("%.30s-%.16x", node, sha256.Sum256([]byte(node)))

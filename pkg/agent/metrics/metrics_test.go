@@ -30,8 +30,8 @@ func busyNode(neighbours int) agent.Report {
 	return agent.Report{
 		Ready: true, Ports: []partition.PortStatus{{Name: "mlx5_0:1", GUID: 1, Active: true, Drops: map[hermon.DropReason]uint64{hermon.DropNoReceive: 3}, Mbps: 100_000}},
 		Partitions: []partition.Status{
-			{Key: partition.Key{GUID: 1, PKey: 0x8010}, Instance: instance},
-			{Key: partition.Key{GUID: 2, PKey: 0x8010}, Problem: "the card is away"},
+			{GUID: 1, PKey: 0x8010, Instance: instance},
+			{GUID: 2, PKey: 0x8010, Problem: "the card is away"},
 		},
 	}
 }

@@ -40,7 +40,7 @@ func (h *host) askSA(method ib.Method, mask ib.ComponentMask, record ib.MCMember
 
 	info := h.port.Info()
 	index, _, _ := info.FindPKey(ib.DefaultPKey)
-	sa := hermon.MADAddress{Address: hermon.Address{DLID: info.SMLID, SL: info.SMSL}, QPN: ib.ManagementQPN, QKey: ib.ManagementQKey, PKeyIndex: index}
+	sa := hermon.MADAddress{DLID: info.SMLID, SL: info.SMSL, QPN: ib.ManagementQPN, QKey: ib.ManagementQKey, PKeyIndex: index}
 	if info.NeedsGRH {
 		const wellKnownGUID = 0x0200000000000002
 		sa.Global, sa.DGID = true, ib.NewGID(info.GID.SubnetPrefix(), wellKnownGUID)

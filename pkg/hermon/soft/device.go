@@ -66,7 +66,7 @@ func open(dir string, guid ib.GUID) (_ hermon.DeviceDriver, err error) {
 		},
 		lastSerial: ib.QPN(rand.Uint32()),
 		groups:     make(map[ib.GID][]attachment),
-		clock:      clock{wake: make(chan struct{}, 1)},
+		wake:       make(chan struct{}, 1),
 	}
 	defer d.teardown.UnwindOnError(&err)
 	if d.files, err = wire.NewStationFiles(); err != nil {

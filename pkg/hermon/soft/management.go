@@ -160,7 +160,7 @@ func (c *saChannel) Receive() ([]byte, hermon.MADAddress, error) {
 	if !ok || c.pending == nil {
 		return nil, hermon.MADAddress{}, os.ErrClosed
 	}
-	from := hermon.MADAddress{Address: hermon.Address{DLID: datagram.SLID, SL: datagram.SL}, QPN: datagram.SourceQPN, QKey: datagram.QKey}
+	from := hermon.MADAddress{DLID: datagram.SLID, SL: datagram.SL, QPN: datagram.SourceQPN, QKey: datagram.QKey}
 	from.PKeyIndex, _, _ = d.port.FindPKey(datagram.PKey)
 	return datagram.Payload, from, nil
 }

@@ -26,7 +26,7 @@ func (h *host) sa() *saClient { return &saClient{host: h, SAChannel: own(h, must
 func (c *saClient) ask(mad ib.MAD, timeout time.Duration) error {
 	c.tid++
 	mad.TID = c.tid
-	to := hermon.MADAddress{Address: hermon.Address{DLID: c.port.Info().SMLID}, QPN: ib.ManagementQPN, QKey: ib.ManagementQKey}
+	to := hermon.MADAddress{DLID: c.port.Info().SMLID, QPN: ib.ManagementQPN, QKey: ib.ManagementQKey}
 	return c.Send(to, mad.Marshal(), timeout)
 }
 

@@ -230,7 +230,7 @@ func (q *queuePair) land(a *arrival) landing {
 
 func (l landing) complete(a *arrival) {
 	q, d := l.qp, l.qp.device
-	c := completion{qp: q, Completion: hermon.Completion{ID: l.id, Status: l.status, QPN: q.number}}
+	c := completion{qp: q, ID: l.id, Status: l.status, QPN: q.number}
 	if l.status != hermon.StatusSuccess {
 		d.drop(wire.DropBadReceive)
 		q.receiveCQ.push(c)

@@ -89,6 +89,6 @@ func (q *queuePair) PostReceive(batch []hermon.Receive) (int, error) {
 
 func (q *queuePair) flushReceives() {
 	for !q.receives.isEmpty() {
-		q.receiveCQ.push(completion{qp: q, Completion: hermon.Completion{ID: q.receives.take().ID, Status: hermon.StatusFlushed, QPN: q.number}})
+		q.receiveCQ.push(completion{qp: q, ID: q.receives.take().ID, Status: hermon.StatusFlushed, QPN: q.number})
 	}
 }

@@ -137,7 +137,7 @@ func (q *queuePair) completeSend(status hermon.Status) {
 		sq.silent++
 		return
 	}
-	q.sendCQ.push(completion{qp: q, sends: sq.silent + 1, Completion: hermon.Completion{ID: r.id, Status: status, QPN: q.number}})
+	q.sendCQ.push(completion{qp: q, sends: sq.silent + 1, ID: r.id, Status: status, QPN: q.number})
 	sq.silent = 0
 }
 

@@ -78,7 +78,7 @@ func (n *Namespace) AwaitLocal(ctx context.Context, index int, addr netip.Addr) 
 		return nil
 	}
 	return await(ctx, "address "+addr.String(), func() (bool, error) {
-		question := &nl.RtMsg{RtMsg: unix.RtMsg{Family: unix.AF_INET6, Dst_len: 128}}
+		question := &nl.RtMsg{Family: unix.AF_INET6, Dst_len: 128}
 		route, err := n.ask(unix.RTM_GETROUTE, 0, question, nl.NewRtAttr(unix.RTA_DST, addr.AsSlice()), number(unix.RTA_OIF, index))
 		if errors.Is(err, unix.ENETUNREACH) {
 			return false, nil

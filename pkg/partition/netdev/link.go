@@ -83,7 +83,7 @@ func number(kind, value int) *nl.RtAttr { return nl.NewRtAttr(kind, nl.Uint32Att
 
 // ByIndex stands for a link in calls that look only at its index.
 func ByIndex(index int) netlink.Link {
-	return &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: index}}
+	return &netlink.Device{Index: index}
 }
 
 // FarEnd describes the other end of a veth, without entering its namespace or
