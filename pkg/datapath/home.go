@@ -8,36 +8,16 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Where cores are short, the scheduler may leave two polling workers on one of them and
-// another half idle. So a worker that keeps waiting for its core goes to one of its own
-// for a while, as a card's interrupts do. With cores to spare, it never has to.
-const (
-	// A yield that takes longer than this has let somebody else run.
-	bareYield = 3 * time.Microsecond
-	// A worker goes home when such yields fill a quarter of this time.
-	homeReview = 8 * time.Millisecond
-	// homeStay bounds the harm if the home is a bad one.
-	homeStay = time.Second
-)
-
-// A home is the core of one worker. It belongs to the worker's thread.
+// A home is a worker's own core. Where cores are short, the scheduler may leave two
+// polling workers on one of them and another half idle, so a worker that keeps waiting
+// goes home for a while. With cores to spare, it never has to.
 type home struct {
-	number        uint64 // among the cores that the process may use, round and round
-	since, waited time.Duration
-	until         time.Duration // zero while away
+	number uint64        // among the cores that the process may use, round and round
+	until  time.Duration // zero while away
 }
 
-func (h *home) yielded(start, end time.Duration) {
-	if end-start > bareYield {
-		h.waited += end - start
-	}
-	if elapsed := end - h.since; elapsed >= homeReview {
-		if h.until == 0 && 4*h.waited > elapsed {
-			h.enter(end)
-		}
-		h.since, h.waited = end, 0
-	}
-}
+// homeStay bounds the harm if the home is a bad one.
+const homeStay = time.Second
 
 func (h *home) enter(now time.Duration) {
 	allowed, cores := allowedCores(), []int(nil)

@@ -15,39 +15,32 @@ func threadCores(t *testing.T) (cores unix.CPUSet) {
 	return cores
 }
 
-// yieldFor has a worker yield for some time of every 100 µs, through two reviews.
-func yieldFor(s *spinner, each time.Duration) {
-	for until := s.idleSince + 2*homeReview; s.idleSince < until; {
-		s.yielded(s.idleSince, s.idleSince+each)
-		s.worked(s.idleSince+each, s.idleSince+100*time.Microsecond)
-	}
-}
-
 func TestAWorkerGoesHomeOnlyWhileItsCoreIsShared(t *testing.T) {
-	var s spinner
-	s.takeThread() // which ends with the test
+	s := newSpinner()
 	all := threadCores(t)
 	if all.Count() < 2 {
 		t.Fatal("this test needs two cores")
 	}
-	if yieldFor(&s, 10*time.Microsecond); threadCores(t) != all {
+	coresAfter := func(ran, waited time.Duration) unix.CPUSet {
+		s.review(s.reviewedAt+ran+waited, share{ran, waited})
+		return threadCores(t)
+	}
+	const ms = time.Millisecond
+	if coresAfter(9*ms, ms) != all {
 		t.Error("a tenth of waiting ties it to a core")
 	}
-	yieldFor(&s, 50*time.Microsecond)
-	first := threadCores(t)
-	if first.Count() != 1 {
-		t.Errorf("on a shared core it may use %d", first.Count())
+	first := coresAfter(5*ms, 5*ms)
+	if first.Count() != 1 || coresAfter(10*ms, 0) != first {
+		t.Errorf("after sharing a core it may use %d, or does not stay", first.Count())
 	}
-	if s.worked(s.idleSince+homeStay, s.idleSince+homeStay); threadCores(t) != all {
+	if coresAfter(homeStay, 0) != all {
 		t.Error("it stays at home for good")
 	}
-
 	s.home.number++
-	yieldFor(&s, 50*time.Microsecond)
-	if second := threadCores(t); second.Count() != 1 || second == first {
+	if second := coresAfter(5*ms, 5*ms); second.Count() != 1 || second == first {
 		t.Error("the next worker has no other home")
 	}
-	if s.worked(s.idleSince, s.idleSince+2*crowdedWait); threadCores(t) != all {
+	if coresAfter(ms, 2*crowdedWait) != all {
 		t.Error("it stays at a crowded home")
 	}
 }

@@ -23,15 +23,18 @@ const (
 	// suspicion. Once may be a passing task, or the hypervisor.
 	sharedWait = 2 * time.Millisecond
 	suspicion  = 10 * time.Millisecond
-	// After this long it also takes the highest ordinary priority, or it would have one
-	// share of the core with which to serve a hundred senders. Kept for good, that
-	// priority would break batches up.
+	// When it has waited this long, and three times as long as it ran, it also takes the
+	// highest ordinary priority, or it would have one share of the core with which to
+	// serve a hundred senders. Kept for good, that priority would break batches up.
 	crowdedWait = 8 * time.Millisecond
 	urgentNice  = -20
 	// Both last for a multiple of the wait, which bounds what finding out again costs.
 	waitMemory    = 50
 	longestMemory = 5 * time.Second
 )
+
+// reviewInterval is how often a busy worker looks at its share of its core.
+const reviewInterval = 8 * time.Millisecond
 
 // A spinner decides how a worker waits. It belongs to the worker's thread.
 type spinner struct {
@@ -42,6 +45,8 @@ type spinner struct {
 	sharedUntil     time.Duration
 	urgentUntil     time.Duration // zero at the usual priority
 	usual           unix.SchedAttr
+	reviewedAt      time.Duration
+	meter           shareMeter
 	home            home
 }
 
@@ -49,6 +54,7 @@ type spinner struct {
 // Linux 6.12 such a thread runs sooner after waking, and gets no more time for it.
 func (s *spinner) takeThread() {
 	runtime.LockOSThread()
+	s.meter.open()
 	if attr, err := unix.SchedGetAttr(0, 0); err == nil {
 		s.usual = *attr
 	}
@@ -73,14 +79,26 @@ func (s *spinner) worked(from, until time.Duration) {
 		s.limit = min(2*s.limit, longestSpin)
 	}
 	s.idleSince = until
-	if until > s.home.until {
-		s.home.leave()
+	if until-s.reviewedAt >= reviewInterval {
+		s.review(until, s.meter.take())
 	}
-	if until-from > crowdedWait { // no batch takes that long
-		s.keptWaiting(from, until)
-	} else if s.urgentUntil != 0 && until > s.urgentUntil {
+}
+
+func (s *spinner) review(now time.Duration, got share) {
+	elapsed := now - s.reviewedAt
+	s.reviewedAt = now
+	if got.waited > crowdedWait && got.waited > 3*got.ran {
+		s.stopPolling(now, got.waited)
+		s.urgentUntil = s.sharedUntil
+		s.setNice(urgentNice)
+	} else if s.urgentUntil != 0 && now > s.urgentUntil {
 		s.urgentUntil = 0
 		s.setNice(s.usual.Nice)
+	}
+	if s.home.until != 0 && now > s.home.until {
+		s.home.leave()
+	} else if s.home.until == 0 && now >= s.sharedUntil && 4*got.waited > elapsed {
+		s.home.enter(now)
 	}
 }
 
@@ -93,21 +111,16 @@ func (s *spinner) pause() {
 }
 
 func (s *spinner) yielded(start, end time.Duration) {
-	s.home.yielded(start, end)
 	if end-start <= sharedWait {
 		return
 	}
-	if start < s.suspiciousUntil || end-start > crowdedWait {
-		s.keptWaiting(start, end)
+	if start < s.suspiciousUntil {
+		s.stopPolling(end, end-start)
 	}
 	s.suspiciousUntil = max(end, s.sharedUntil) + suspicion
 }
 
-func (s *spinner) keptWaiting(from, until time.Duration) {
+func (s *spinner) stopPolling(now, waited time.Duration) {
 	s.home.leave()
-	s.sharedUntil = max(s.sharedUntil, until+min(waitMemory*(until-from), longestMemory))
-	if until-from > crowdedWait {
-		s.urgentUntil = s.sharedUntil
-		s.setNice(urgentNice)
-	}
+	s.sharedUntil = max(s.sharedUntil, now+min(waitMemory*waited, longestMemory))
 }

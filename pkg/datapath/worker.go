@@ -147,6 +147,7 @@ func (w *Worker) run() {
 	spin := &w.spinner
 	spin.epoch = w.epoch
 	spin.takeThread()
+	defer spin.meter.close()
 	for !w.stopping {
 		w.now = time.Since(w.epoch)
 		w.mailbox.run()
