@@ -6,7 +6,7 @@ arch: ${ARCH}
 section: net
 maintainer: The ib-cni authors <ib-cni@users.noreply.github.com>
 homepage: https://github.com/ib-cni/ib-cni
-license: Apache-2.0
+license: Apache-2.0 AND (BSD-2-Clause OR GPL-2.0-only)
 description: |
   Containers on InfiniBand partitions
   A CNI plugin, and a node agent that runs IPoIB in user space.
