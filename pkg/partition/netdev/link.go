@@ -30,7 +30,7 @@ type Veth struct {
 	GSO    GSO
 }
 
-// AddVeth makes a veth in one request, and returns the near end.
+// AddVeth makes a veth, and returns the near end as it was before it came up.
 func (n *Namespace) AddVeth(veth Veth) (netlink.Link, error) {
 	info := nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
 	info.AddRtAttr(nl.IFLA_INFO_KIND, nl.NonZeroTerminated("veth"))
@@ -56,7 +56,10 @@ func (n *Namespace) AddVeth(veth Veth) (netlink.Link, error) {
 		return nil, err
 	}
 	// Asking about a link that is up with no carrier would have waited for RCU.
-	return near, n.Raise(near.Attrs().Index)
+	if err := n.Raise(near.Attrs().Index); err != nil {
+		return nil, errors.Join(fmt.Errorf("bring up veth %q: %w", veth.Near.Name, err), n.Remove(near.Attrs().Index))
+	}
+	return near, nil
 }
 
 func (e End) attributes(gso GSO) []nl.NetlinkRequestData {
