@@ -53,7 +53,7 @@ var rows = []row{
 	{"rr-paced", "One request a millisecond", roundTrips(time.Millisecond), connected,
 		[]goal{atMost(medianTrip, 2, vxlan), atMost(cores, 0.5, nil), beside(medianTrip, limit)}},
 	{"rr-bulk", "Round trips beside another pod's bulk stream", besideBulk(roundTrips(0)), connected,
-		[]goal{atMost(medianTrip, 1, vxlan), beside(p99Trip, vxlan), beside(medianTrip, limit)}},
+		[]goal{atMost(medianTrip, 1, vxlan), beside(p99Trip, vxlan), beside(gbps, vxlan), beside(medianTrip, limit)}},
 	{"udp", "64-byte UDP packets delivered", packetRate(64, 1), connected,
 		[]goal{atLeast(kpps, 2, ovs), atLeast(kpps, 1, vxlan), beside(kpps, limit)}},
 	{"connect", "New TCP connections", connectionRate, connected,

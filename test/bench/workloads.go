@@ -10,6 +10,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/vishvananda/netlink"
+
 	"github.com/ib-cni/ib-cni/test/bench/load"
 	"github.com/ib-cni/ib-cni/test/lab"
 )
@@ -102,8 +104,31 @@ func besideBulk(work workload) workload {
 		if err := client.AwaitLog("connected to"); err != nil {
 			return nil, err
 		}
-		return work(b, duration)
+		// Short round trips would prove nothing if the stream stood still for them.
+		before, err := bytesReceived(to)
+		if err != nil {
+			return nil, err
+		}
+		start := time.Now()
+		got, err := work(b, duration)
+		if err != nil {
+			return nil, err
+		}
+		after, err := bytesReceived(to)
+		got[gbps] = float64(after-before) * 8 / time.Since(start).Seconds() / 1e9
+		return got, err
 	}
+}
+
+func bytesReceived(pod *lab.Pod) (bytes uint64, err error) {
+	err = pod.Do(func() error {
+		link, err := netlink.LinkByName("eth0")
+		if err == nil {
+			bytes = link.Attrs().Statistics.RxBytes
+		}
+		return err
+	})
+	return bytes, err
 }
 
 // addAndDelete times the plugins' whole processes, as a runtime sees them.
