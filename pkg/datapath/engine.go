@@ -74,10 +74,8 @@ func NewEngine(port *hermon.Port, config Config) (_ *Engine, err error) {
 	e.teardown.Push(e.PD.Close)
 
 	sizes := *cmp.Or(config.Sizes, &DefaultSizes)
-	workers := uint64(cmp.Or(config.Workers, min(max(runtime.GOMAXPROCS(0)/4, 1), 4)))
-	for number := range workers {
-		// A card's ports have GUIDs in a row, so their workers get different homes.
-		w, err := newWorker(e, sizes, uint64(port.Info().GID.GUID())*workers+number)
+	for range cmp.Or(config.Workers, min(max(runtime.GOMAXPROCS(0)/4, 1), 4)) {
+		w, err := newWorker(e, sizes)
 		if err != nil {
 			return nil, err
 		}

@@ -7,22 +7,33 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// takeFirstCore ties the goroutine to a thread, which ends with it, and that to one core.
+func takeFirstCore(t *testing.T, allowed unix.CPUSet) {
+	runtime.LockOSThread()
+	var first unix.CPUSet
+	for core := 0; first.Count() == 0; core++ {
+		if allowed.IsSet(core) {
+			first.Set(core)
+		}
+	}
+	if err := unix.SchedSetaffinity(0, &first); err != nil {
+		t.Error(err)
+	}
+}
+
 func TestMeterSeesTwoThreadsShareACore(t *testing.T) {
-	done := make(chan struct{})
-	defer close(done)
+	var allowed unix.CPUSet
+	if err := unix.SchedGetaffinity(0, &allowed); err != nil {
+		t.Fatal(err)
+	}
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(2)) // so that both threads run
 	go func() {
-		runtime.LockOSThread() // for good, so that the thread ends with the goroutine
-		new(home).enter(0)
-		for {
-			select {
-			case <-done:
-				return
-			default:
-			}
+		takeFirstCore(t, allowed)
+		for t.Context().Err() == nil {
+			unix.Getpid()
 		}
 	}()
-	runtime.LockOSThread()
-	new(home).enter(0)
+	takeFirstCore(t, allowed)
 	var meter shareMeter
 	meter.open()
 	defer meter.close()

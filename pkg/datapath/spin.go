@@ -47,7 +47,6 @@ type spinner struct {
 	usual           unix.SchedAttr
 	reviewedAt      time.Duration
 	meter           shareMeter
-	home            home
 }
 
 // takeThread gives the worker a thread for life, with the shortest time slice. From
@@ -85,7 +84,6 @@ func (s *spinner) worked(from, until time.Duration) {
 }
 
 func (s *spinner) review(now time.Duration, got share) {
-	elapsed := now - s.reviewedAt
 	s.reviewedAt = now
 	if got.waited > crowdedWait && got.waited > 3*got.ran {
 		s.stopPolling(now, got.waited)
@@ -94,11 +92,6 @@ func (s *spinner) review(now time.Duration, got share) {
 	} else if s.urgentUntil != 0 && now > s.urgentUntil {
 		s.urgentUntil = 0
 		s.setNice(s.usual.Nice)
-	}
-	if s.home.until != 0 && now > s.home.until {
-		s.home.leave()
-	} else if s.home.until == 0 && now >= s.sharedUntil && 4*got.waited > elapsed {
-		s.home.enter(now)
 	}
 }
 
@@ -121,6 +114,5 @@ func (s *spinner) yielded(start, end time.Duration) {
 }
 
 func (s *spinner) stopPolling(now, waited time.Duration) {
-	s.home.leave()
 	s.sharedUntil = max(s.sharedUntil, now+min(waitMemory*waited, longestMemory))
 }

@@ -59,11 +59,10 @@ type Worker struct {
 	completions [BatchSize]hermon.Completion
 }
 
-func newWorker(engine *Engine, sizes Sizes, homeNumber uint64) (_ *Worker, err error) {
+func newWorker(engine *Engine, sizes Sizes) (_ *Worker, err error) {
 	w := &Worker{
 		epoch:     time.Now(),
 		engine:    engine,
-		spinner:   spinner{home: home{number: homeNumber}},
 		queues:    make(map[uint32]*SendQueue),
 		receivers: make(map[ib.QPN]Receiver),
 	}
