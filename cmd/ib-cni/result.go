@@ -49,8 +49,8 @@ func extend(result *current.Result, made *api.Attachment, sandbox string, dns ty
 	}
 }
 
-// rehearse reads and prints a made-up answer. The first time takes a new process a
-// quarter of a millisecond, which is better spent while the agent works.
+// rehearse reads and prints a made-up answer. A new process is slow at that the first
+// time, which is better spent while the agent works.
 func rehearse() {
 	var response api.Response
 	result := new(current.Result)

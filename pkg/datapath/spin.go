@@ -25,8 +25,9 @@ const (
 	suspicion  = 10 * time.Millisecond
 	// When it has waited this long, and three times as long as it ran, it also takes the
 	// highest ordinary priority, or it would have one share of the core with which to
-	// serve a hundred senders. Kept for good, that priority would break batches up.
-	crowdedWait = 8 * time.Millisecond
+	// serve a hundred senders. That priority breaks batches up, so the wait is longer
+	// than one or two busy tasks cause.
+	crowdedWait = 16 * time.Millisecond
 	urgentNice  = -20
 	// Both last for a multiple of the wait, which bounds what finding out again costs.
 	waitMemory    = 50
