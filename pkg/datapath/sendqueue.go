@@ -49,7 +49,9 @@ type SendQueue struct {
 	lent        []loan
 	afterwards  []afterward
 
-	stalled, failing bool
+	// Room was refused, or waited for in vain, and no request has completed since.
+	refused, stalled bool
+	failing          bool
 }
 
 // A loan is what a request holds until it is over.
@@ -91,7 +93,7 @@ func (q *SendQueue) AwaitRoom(n int, greedyFor *Buffer, patience time.Duration) 
 	if !q.stalled && patience > 0 && q.worker.await(patience, hasRoom) {
 		return true
 	}
-	q.stalled = true
+	q.refused, q.stalled = true, q.stalled || patience > 0
 	return false
 }
 
@@ -196,8 +198,8 @@ func (q *SendQueue) repay(request uint32) {
 
 // complete ends the requests below upTo. A queue completes in order.
 func (q *SendQueue) complete(upTo uint32) {
-	if q.stalled && upTo != q.done {
-		q.stalled = false
+	if q.refused && upTo != q.done {
+		q.refused, q.stalled = false, false
 		if q.Resumed != nil {
 			q.worker.Do(q.Resumed)
 		}

@@ -27,7 +27,7 @@ const (
 	// highest ordinary priority, or it would have one share of the core with which to
 	// serve a hundred senders. That priority breaks batches up, so the wait is longer
 	// than one or two busy tasks cause.
-	crowdedWait = 16 * time.Millisecond
+	crowdedWait = 8 * time.Millisecond
 	urgentNice  = -20
 	// Both last for a multiple of the wait, which bounds what finding out again costs.
 	waitMemory    = 50
@@ -35,7 +35,7 @@ const (
 )
 
 // reviewInterval is how often a busy worker looks at its share of its core.
-const reviewInterval = 8 * time.Millisecond
+const reviewInterval = 2 * time.Millisecond
 
 // A spinner decides how a worker waits. It belongs to the worker's thread.
 type spinner struct {

@@ -20,13 +20,33 @@ const (
 	// connectionPatience is how long one peer may hold up the others, once. After
 	// that its frames wait in a queue of its own.
 	connectionPatience = 4 * time.Millisecond
+	// catchUpPause bounds the time that a lane loses to peers that stay behind.
+	catchUpPause = 10 * connectionPatience
 )
 
 func (c *connection) send(p *packet) {
 	if !c.fits(p) {
 		c.sendCut(p)
-	} else if !c.held.isEmpty() || !c.post(p, connectionPatience) {
+		return
+	}
+	c.catchUp()
+	if !c.held.isEmpty() || !c.post(p, connectionPatience) {
 		c.lane.hold(&c.held, p, maxHeldConnection)
+	}
+}
+
+// catchUp sends two held frames for each new one, and waits for room. Pods that send as
+// fast as the peer takes would otherwise keep the queue full for good, and there frames
+// are copied twice more and nobody's go first.
+func (c *connection) catchUp() {
+	l := c.lane
+	for range 2 {
+		if c.held.isEmpty() || l.worker.Now() < l.catchUpAt || !c.fits(&c.held.packets[0]) {
+			return
+		}
+		if !l.shift(&c.held, func(p *packet) bool { return c.post(p, connectionPatience) }) {
+			l.catchUpAt = l.worker.Now() + catchUpPause
+		}
 	}
 }
 
