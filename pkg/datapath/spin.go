@@ -25,8 +25,7 @@ const (
 	suspicion  = 10 * time.Millisecond
 	// When it has waited this long, and three times as long as it ran, it also takes the
 	// highest ordinary priority, or it would have one share of the core with which to
-	// serve a hundred senders. That priority breaks batches up, so the wait is longer
-	// than one or two busy tasks cause.
+	// serve a hundred senders. Kept for good, that priority would break batches up.
 	crowdedWait = 8 * time.Millisecond
 	urgentNice  = -20
 	// Both last for a multiple of the wait, which bounds what finding out again costs.
@@ -34,7 +33,8 @@ const (
 	longestMemory = 5 * time.Second
 )
 
-// reviewInterval is how often a busy worker looks at its share of its core.
+// reviewInterval is how often a busy worker looks at its share of its core. It is short,
+// so that the waits behind a single busy task do not add up to a crowd's.
 const reviewInterval = 2 * time.Millisecond
 
 // A spinner decides how a worker waits. It belongs to the worker's thread.

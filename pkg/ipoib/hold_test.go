@@ -30,3 +30,32 @@ func TestRetiredDestinationHoldsNothing(t *testing.T) {
 		t.Errorf("%d bytes are held and %d packets dropped, want 0 and 1", l.held, l.drops[dropNoPath])
 	}
 }
+
+func TestNewFramesEmptyAConnectionsQueueInOrder(t *testing.T) {
+	_, a, b := startPair(t, nodeOptions{}, nodeOptions{})
+	a.connectTo(b)
+	const held = 10
+	var frames [][]byte
+	for number := range byte(2 * held) {
+		frames = append(frames, a.ipFrame(offload.Header{}, udpPacket(t, a.ipv4, b.ipv4, 7, []byte{0xfe, number})))
+	}
+	a.callLanes(func(l *lane) { // so no completion can empty the queue
+		c := l.neighbours[neighbourMAC(b.ipv4)].peer.connection
+		for i, frame := range frames {
+			if i < held {
+				l.hold(&c.held, &packet{frame: frame}, maxHeldConnection)
+			} else {
+				l.recast(&packet{frame: frame}, offload.Header{}, frame[payloadAt:], nil, c.send)
+			}
+		}
+		if !c.held.isEmpty() {
+			t.Errorf("%d frames are still held", len(c.held.packets))
+		}
+	})
+	for number := range byte(len(frames)) {
+		got := b.next(patience, func(frame []byte) bool { return frame[len(frame)-2] == 0xfe })
+		if got == nil || got[len(got)-1] != number {
+			t.Fatalf("frame %d is %x", number, got)
+		}
+	}
+}
