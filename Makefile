@@ -11,7 +11,7 @@ LINTER := $(IB_CNI_CACHE)/golangci-lint-$(LINTER_VERSION)/golangci-lint
 KUBERNETES_VERSION := 1.34.3
 KUBERNETES := $(IB_CNI_CACHE)/kubernetes-$(KUBERNETES_VERSION)
 CRITEST := $(IB_CNI_CACHE)/critest-$(lastword $(shell grep cri-tools test/k8s/critest/go.mod))
-NFPM_VERSION := v2.49.2
+NFPM_VERSION := v2.49.1
 NFPM := $(IB_CNI_CACHE)/nfpm-$(NFPM_VERSION)/nfpm
 VERSION ?= $(shell scripts/version)
 STAMP = -X github.com/ib-cni/ib-cni/pkg/api.release=$(VERSION)
