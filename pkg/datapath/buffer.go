@@ -66,6 +66,12 @@ func (w *Worker) stockFor(size int) *stock {
 	return nil
 }
 
+// HasBuffer reports whether Allocate would return one at once.
+func (w *Worker) HasBuffer(size int) bool {
+	s := w.stockFor(size)
+	return s != nil && len(s.free) > 0
+}
+
 // Allocate returns a send buffer of at least size bytes, waiting for sends to
 // complete if need be. It returns nil if none is so large or none comes back.
 func (w *Worker) Allocate(size int) *Buffer {

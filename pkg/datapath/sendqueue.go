@@ -79,6 +79,9 @@ func (q *SendQueue) Outstanding() int { return int(q.added - q.done) }
 // Completed returns a number that changes whenever requests complete.
 func (q *SendQueue) Completed() uint32 { return q.done }
 
+// IsStalled reports whether a wait for room was in vain, and nothing has completed since.
+func (q *SendQueue) IsStalled() bool { return q.stalled }
+
 // AwaitRoom reports whether n requests may be added. It waits for that at most
 // once, for patience, until the queue has moved again. While buffers like
 // greedyFor are scarce, only an empty queue has room.

@@ -26,7 +26,11 @@ var moderation = hermon.Moderation{Count: 8, Period: 4 * time.Microsecond}
 type Worker struct {
 	// Usage is for the tenants to keep within limits of their own. Inbound counts the
 	// connections that draw on a ring.
-	Usage struct{ HeldBytes, Outbound, Inbound int }
+	Usage struct {
+		HeldBytes, Outbound, Inbound int
+		// CatchUpAt is when they may again wait for a peer that has fallen behind.
+		CatchUpAt time.Duration
+	}
 
 	engine    *Engine
 	mr        *hermon.MR
@@ -141,6 +145,9 @@ func (w *Worker) QPConfig(kind hermon.QPType, sendDepth int, ring *Ring) hermon.
 
 // Now returns the time since the worker started, as of the current batch.
 func (w *Worker) Now() time.Duration { return w.now }
+
+// BatchAge returns how far the clock is ahead of Now.
+func (w *Worker) BatchAge() time.Duration { return time.Since(w.epoch) - w.now }
 
 func (w *Worker) run() {
 	spin := &w.spinner

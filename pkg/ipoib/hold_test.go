@@ -59,3 +59,19 @@ func TestNewFramesEmptyAConnectionsQueueInOrder(t *testing.T) {
 		}
 	}
 }
+
+func TestCatchingUpWaitsForNoBufferOfItsOwnBatch(t *testing.T) {
+	_, a, b := startPair(t, nodeOptions{}, nodeOptions{})
+	a.connectTo(b)
+	frame := a.tcpFrame(b.ipv4, 1, make([]byte, 50*2004), 2004)
+	a.callLanes(func(l *lane) {
+		c := l.neighbours[neighbourMAC(b.ipv4)].peer.connection
+		l.hold(&c.held, &packet{frame: frame}, maxHeldConnection)
+		for l.worker.HasBuffer(len(frame)) {
+			defer l.worker.Allocate(len(frame)).Release()
+		}
+		if c.catchUp(); c.held.isEmpty() || l.drops[dropNoBuffer] > 0 {
+			t.Error("a held frame was dropped for want of a buffer")
+		}
+	})
+}

@@ -36,7 +36,6 @@ type lane struct {
 	places     map[remotePort]int // of the worker's for inbound connections
 	budgets    map[MAC]*budget
 	held       int
-	catchUpAt  time.Duration
 
 	// These are here so that no packet allocates them.
 	current    packet

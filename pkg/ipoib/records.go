@@ -20,7 +20,7 @@ const (
 	// connectionPatience is how long one peer may hold up the others, once. After
 	// that its frames wait in a queue of its own.
 	connectionPatience = 4 * time.Millisecond
-	// catchUpPause bounds the time that a lane loses to peers that stay behind.
+	// catchUpPause bounds the time that a worker loses to peers that stay behind.
 	catchUpPause = 10 * connectionPatience
 )
 
@@ -35,17 +35,28 @@ func (c *connection) send(p *packet) {
 	}
 }
 
-// catchUp sends two held frames for each new one, and waits for room. Pods that send as
-// fast as the peer takes would otherwise keep the queue full for good, and there frames
-// are copied twice more and nobody's go first.
+// catchUp sends two held frames for each new one. Pods that send as fast as the peer
+// takes would otherwise keep the queue full for good, and there frames are copied twice
+// more and nobody's go first. All its waits in one batch share one patience.
 func (c *connection) catchUp() {
-	l := c.lane
+	w := c.lane.worker
 	for range 2 {
-		if c.held.isEmpty() || l.worker.Now() < l.catchUpAt || !c.fits(&c.held.packets[0]) {
+		if c.held.isEmpty() || c.queue.IsStalled() || w.Now() < w.Usage.CatchUpAt {
 			return
 		}
-		if !l.shift(&c.held, func(p *packet) bool { return c.post(p, connectionPatience) }) {
-			l.catchUpAt = l.worker.Now() + catchUpPause
+		oldest, patience := &c.held.packets[0], max(connectionPatience-w.BatchAge(), 0)
+		if !c.fits(oldest) {
+			return
+		}
+		if !c.queue.AwaitRoom(messagesFor(oldest.frame), nil, patience) {
+			if patience > 0 {
+				w.Usage.CatchUpAt = w.Now() + w.BatchAge() + catchUpPause
+			}
+			return
+		}
+		// The batch itself may hold the last buffers, so no wait would bring one.
+		if !w.HasBuffer(len(oldest.frame)) || !c.lane.shift(&c.held, func(p *packet) bool { return c.post(p, 0) }) {
+			return
 		}
 	}
 }
@@ -100,7 +111,7 @@ func (c *connection) sendCut(p *packet) {
 // post reports false, and leaves the packet as it was, if the queue has no room.
 func (c *connection) post(p *packet, patience time.Duration) bool {
 	record := p.frame
-	if !c.queue.AwaitRoom((len(record)+datapath.MessageSize-1)/datapath.MessageSize, p.buffer, patience) {
+	if !c.queue.AwaitRoom(messagesFor(record), p.buffer, patience) {
 		if c.queue.Outstanding() == 0 && patience > 0 {
 			c.lane.after(time.Millisecond, c.sendHeld)
 		}
@@ -120,6 +131,10 @@ func (c *connection) post(p *packet, patience time.Duration) bool {
 		c.queue.Post() // nothing can be appended, so let the card begin
 	}
 	return true
+}
+
+func messagesFor(record []byte) int {
+	return (len(record) + datapath.MessageSize - 1) / datapath.MessageSize
 }
 
 // recordLength reads the length of the record that message starts with.
