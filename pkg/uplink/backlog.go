@@ -18,7 +18,8 @@ import (
 // and all would lose frames and wait behind it. Instead the kernel sorts frames as
 // they come (sorter.go), by how much their sender has waiting already:
 //
-//   - little, and nothing in the bulk queue: the express queue, which is read first;
+//   - little, and nothing in the bulk queue: the express queue, which is read first,
+//     if that has room for many times as much;
 //   - less than the room that is left in the bulk queue: that one;
 //   - more: nowhere.
 //
@@ -29,6 +30,9 @@ const (
 	bulk
 	queuesPerWorker
 )
+
+// expressHeadroom keeps many busy senders from filling the express queue between them.
+const expressHeadroom = 8
 
 // senders are told apart by the low bits of their IP address.
 const senders = 1024

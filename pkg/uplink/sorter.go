@@ -149,7 +149,9 @@ func chooseQueue(l layout) asm.Instructions {
 			asm.LoadMem(regCost, regContext, skbLen, asm.Word), asm.Add.Imm(regCost, l.frameCost()),
 			asm.LoadMem(regOwn, regSender, own(bulk), asm.Word), asm.JSGT.Imm32(regOwn, 0, "bulk"),
 			asm.LoadMem(regTotal, regSender, own(express), asm.Word), asm.JSGT.Imm32(regTotal, l.expressShare(), "bulk"),
-			asm.LoadMem(regTotal, regBacklog, total(express), asm.Word), asm.JSGT.Imm32(regTotal, l.capacity(express), "bulk"),
+			asm.Add.Reg32(regTotal, regCost), asm.Mul.Imm32(regTotal, expressHeadroom),
+			asm.LoadMem(asm.R0, regBacklog, total(express), asm.Word), asm.Add.Reg32(regTotal, asm.R0),
+			asm.JSGT.Imm32(regTotal, l.capacity(express), "bulk"),
 		},
 		enqueue(express),
 		asm.Instructions{

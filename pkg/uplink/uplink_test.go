@@ -8,6 +8,7 @@ import (
 	"errors"
 	"math/bits"
 	"runtime"
+	"slices"
 	"testing"
 
 	"github.com/vishvananda/netlink"
@@ -147,6 +148,25 @@ func TestQuietSenderLosesNothingAndGoesFirst(t *testing.T) {
 	}
 	if lost := dropsOf(w.Group)["uplink_overflow"]; fromQuiet != quiet || lost == 0 || int(lost)+len(got) != flood+quiet {
 		t.Errorf("%d of the quiet sender's %d arrived; in all %d arrived and %d are counted as lost", fromQuiet, quiet, len(got), lost)
+	}
+}
+
+func TestManySendersLeaveRoomForAQuietOne(t *testing.T) {
+	const senders, quiet = 250, 255
+	for _, workers := range []int{1, 4} {
+		for _, size := range []int{100, 4000, 65000} {
+			w := newWire(t, workers)
+			for number := range uint32(40 * senders) {
+				w.send(datagram{sender: byte(number % senders), number: number, size: size})
+			}
+			w.send(datagram{sender: quiet, size: 100})
+			arrived := slices.ContainsFunc(w.Sockets, func(s *Socket) bool {
+				return slices.ContainsFunc(w.receive(s, layoutFor(workers).slots(express)), func(d datagram) bool { return d.sender == quiet })
+			})
+			if !arrived {
+				t.Errorf("with %d workers, its frame was lost or put behind those of %d bytes", workers, size)
+			}
+		}
 	}
 }
 
