@@ -53,6 +53,9 @@ func (l layout) frameCost() int32 { return 3 << 10 * l.split }
 
 func (l layout) expressShare() int32 { return 32 << 10 * l.split }
 
+// mostHeadroom lets the largest frame go express, and leave room for small ones.
+func (l layout) mostHeadroom() int32 { return l.capacity(express) / 3 }
+
 // capacity is in cost. A few slots are spare for processors that sort at once.
 func (l layout) capacity(queue int) int32 { return int32(l.slots(queue)-64) * l.frameCost() }
 
