@@ -22,9 +22,14 @@ func newOffloadInjector(t *testing.T, pod *lab.Pod) injector {
 	return out
 }
 
-// The checksum is aimed at a port, since newer kernels let none start in the IP header.
+func (p path) dccp(payload []byte) []byte {
+	return p.frame(unix.IPPROTO_DCCP, slices.Concat([]byte{0, 9, 0, 9}, payload))
+}
+
+// The checksum is aimed at a port, since newer kernels let none start in the IP header,
+// and at DCCP's, since some put a UDP checksum back in its place.
 func TestPendingChecksumRewritesNothingFiltered(t *testing.T) {
-	const ethernetLen, udpLen, portAt = 14, 8, 2
+	const ethernetLen, headLen, portAt = 14, 8, 2
 	inBothAttachments(t, func(t *testing.T, routed bool, keys []string) {
 		left, right := scene.TwoNodes(t, scene.Partitions)
 		rogue := scene.Pod(t, left, "rogue", red, keys...)
@@ -33,13 +38,13 @@ func TestPendingChecksumRewritesNothingFiltered(t *testing.T) {
 			target := scene.Pod(t, node, "target on "+node.Name, red, keys...)
 			v4, v6 := pathsTo(t, rogue, target)
 			seen := newTap(t, target)
-			for udpAt, way := range map[int]path{20: v4, 40: v6} {
+			for portsAt, way := range map[int]path{20: v4, 40: v6} {
 				none, onPort := make([]byte, offload.HeaderLen), make([]byte, offload.HeaderLen)
-				offload.Header{NeedsChecksum: true, ChecksumStart: udpAt, ChecksumOffset: portAt}.Encode(onPort, ethernetLen)
-				forged, honest := marked(way.udp), marked(way.udp)
+				offload.Header{NeedsChecksum: true, ChecksumStart: portsAt, ChecksumOffset: portAt}.Encode(onPort, ethernetLen)
+				forged, honest := marked(way.dccp), marked(way.dccp)
 				out.send(slices.Concat(onPort, forged.frames[0]))
 				must(t, seen.await(honest.shows, func() { out.send(slices.Concat(none, honest.frames[0])) }))
-				if seen.saw(forged.shows) && !seen.saw(signature{forged.frames[0][ethernetLen+udpAt:][:udpLen]}) {
+				if seen.saw(forged.shows) && !seen.saw(signature{forged.frames[0][ethernetLen+portsAt:][:headLen]}) {
 					t.Errorf("%s got a packet that was changed after the filter", target.Name)
 				}
 			}
