@@ -122,6 +122,8 @@ func TestManyPartitionsOnOnePort(t *testing.T) {
 func sendFlows(t *testing.T, from *lab.Pod, to *lab.Namespace, addr netip.Addr) {
 	t.Helper()
 	const flows, burst, wanted = 32, 8, 400
+	// In the pod's own kernel, new packets may overtake those that waited for a neighbour.
+	must(t, from.Ping(scene.Patient(t), addr, 56))
 	var running errgroup.Group
 	for range flows {
 		sender, listener := bind(t, from.Namespace, addrLike(from, addr)), bind(t, to, addr)
